@@ -1,0 +1,1 @@
+"""Questions about corpora and runs: statistics, plans and the text behind a step."""

@@ -1,0 +1,50 @@
+"""Run an iterator ahead of its consumer, on a thread.
+
+Items and errors arrive in order, and closing the consumer ends the thread.
+"""
+
+import queue
+import threading
+from collections.abc import Generator, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A producer stuck in a read that never returns (a silent pipe) must not hang its consumer's exit.
+_JOIN_SECONDS = 10
+
+
+def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
+    """Yield `items`, while a thread makes up to `depth` more."""
+    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    room = threading.Semaphore(depth)
+    closed = threading.Event()
+
+    def produce() -> None:
+        iterator = None
+        try:
+            iterator = iter(items)
+            while room.acquire() and not closed.is_set():
+                ready.put((next(iterator), None))
+        except BaseException as error:
+            ready.put((None, error))
+        finally:
+            if isinstance(iterator, Generator):
+                iterator.close()
+
+    thread = threading.Thread(target=produce, name="arrowpack-ahead", daemon=True)
+    thread.start()
+    try:
+        while True:
+            item, error = ready.get()
+            if isinstance(error, StopIteration):
+                return
+            if error is not None:
+                raise error
+            room.release()
+            yield item
+    finally:
+        closed.set()
+        room.release()
+        if thread is not threading.current_thread():
+            thread.join(_JOIN_SECONDS)

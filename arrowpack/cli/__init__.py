@@ -1,0 +1,1 @@
+"""The command line: one file a command, with flags in, one library call, and output."""

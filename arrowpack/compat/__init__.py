@@ -1,0 +1,1 @@
+"""Drop-in layers for other tools' interfaces, and adapters for training frameworks."""

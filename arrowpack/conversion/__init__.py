@@ -1,0 +1,1 @@
+"""From inputs to a sealed corpus: plan tasks, run each, commit."""

@@ -1,0 +1,1 @@
+"""From records to documents: the tokenizer seam and the record formats."""

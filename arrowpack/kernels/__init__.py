@@ -1,0 +1,1 @@
+"""Index arithmetic and copying in numba: arrays in, arrays out."""

@@ -1,0 +1,72 @@
+"""What every reader takes and gives: pieces of inputs in, chunks of records out.
+
+The pieces that tile an input hold each of its records exactly once, in order.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    file_type: str | None = None  # None: by content, then by extension
+    text_unit: str | None = None  # of plain text: "file", "paragraph" or "line"
+    encoding: str | None = None  # None: UTF-8, or UTF-16 or UTF-32 where the bytes show it
+    delimiter: str | None = None  # of CSV; None: detected
+    # Dotted keys that will be looked up, the main one first. Tables read only these columns and
+    # find their header by them; plain text and bare strings are filed under the first.
+    keys: tuple[str, ...] = ("text",)
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # for fsspec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    """One file, URL, standard input or Python iterable."""
+
+    name: str  # as the user would recognise it; never holds credentials
+    location: str  # absolute path or URL; empty for standard input and iterables
+    size: int  # stored bytes; 0 when unknown
+    stamp: str  # changes when the content does: modification time or ETag; empty when unknown
+    records: Any = None  # the iterable, `datasets` object or function, for a Python input
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The records of `input` that begin in a range of its stored bytes."""
+
+    input: Input
+    start: int = 0
+    stop: int | None = None  # None: to the end
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """About a megabyte of consecutive records, not yet parsed, so that any worker can parse them.
+
+    Chunks can be pickled. Blank lines are not records.
+    """
+
+    name: str  # the input's
+    unit: str  # what `numbers` count, for messages: "line", "row" or "record"
+    items: Sequence[Any]
+    # Item to record, or RecordError. The flag tells that a lone surrogate became U+FFFD.
+    parse: Callable[[Any], tuple[Record, bool]]
+    numbers: Sequence[int]  # of each item, counted from 1 at the start of the piece
+    sizes: Sequence[int]  # of each item, in bytes or near it; the same however chunks fall
+    # JSON value. Reading the piece again from it gives this chunk's first item first.
+    cursor: Any
+    stored_bytes: int  # how far this chunk moved through the stored file, for progress
+    units: int  # lines or rows from the start of the piece through this chunk, blank ones too
+
+    def take(self, which: slice | Sequence[int]) -> "Chunk":
+        """Return a chunk with only some of the items."""
+
+        def some(values: Sequence[Any]) -> Sequence[Any]:
+            return values[which] if isinstance(which, slice) else [values[i] for i in which]
+
+        return replace(
+            self, items=some(self.items), numbers=some(self.numbers), sizes=some(self.sizes)
+        )

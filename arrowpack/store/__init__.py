@@ -1,0 +1,1 @@
+"""The corpus at rest: Parquet shards, their manifest, and views that map them."""

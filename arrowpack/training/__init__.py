@@ -1,0 +1,1 @@
+"""From corpora and streams to batches. torch starts here."""
