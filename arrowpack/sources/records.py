@@ -7,7 +7,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from arrowpack.errors import InputError
+
 Record = Mapping[str, Any]
+Parse = Callable[[Any], tuple[Record, bool]]
+
+FILE_TYPES = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "pairs")
+TEXT_UNITS = ("file", "paragraph", "line")
+CHUNK_BYTES = 1 << 20
+# A 100 MB book still fits when JSON has escaped every letter of it.
+MAX_RECORD_BYTES = 512 << 20
+
+
+def check_record_size(size: int, name: str) -> None:
+    """Refuse a record that has grown past the limit, before the rest of it is read."""
+    if size > MAX_RECORD_BYTES:
+        raise InputError(
+            f"{name}: a record is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB. Check "
+            "--file-type, or divide the text with --text-unit paragraph or --text-unit line."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +71,7 @@ class Chunk:
     unit: str  # what `numbers` count, for messages: "line", "row" or "record"
     items: Sequence[Any]
     # Item to record, or RecordError. The flag tells that a lone surrogate became U+FFFD.
-    parse: Callable[[Any], tuple[Record, bool]]
+    parse: Parse
     numbers: Sequence[int]  # of each item, counted from 1 at the start of the piece
     sizes: Sequence[int]  # of each item, in bytes or near it; the same however chunks fall
     # JSON value. Reading the piece again from it gives this chunk's first item first.

@@ -1,0 +1,95 @@
+"""Find a field in a record by its dotted key.
+
+An exact name always wins. A name in another letter case, or with stray spaces, counts only when
+it is the one such name.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from arrowpack.errors import RecordError
+from arrowpack.sources.records import Record
+
+_ABSENT: Any = object()
+_SHOWN = 40
+
+
+class MissingField(RecordError):
+    """A record lacks a field. `found` lists the keys that it has."""
+
+    def __init__(self, key: str, found: list[str]) -> None:
+        super().__init__(key, found)
+        self.key, self.found = key, found
+
+    def __str__(self) -> str:
+        return f"no {quoted([self.key])} field (found {quoted(self.found) or 'no fields'})."
+
+
+def lookup(record: Record, key: str) -> Any:
+    """Return the value at `key`, such as "meta.source" or "choices.0.text"."""
+    value = record.get(key, _ABSENT)
+    if value is _ABSENT and (value := _descend(record, key)) is _ABSENT:
+        raise MissingField(key, _keys_near(record, key))
+    return value
+
+
+def find(record: Record, key: str, default: Any = None) -> Any:
+    """Return the value at `key`, or `default` if the record has no such field."""
+    value = record.get(key, _ABSENT)
+    if value is _ABSENT and (value := _descend(record, key)) is _ABSENT:
+        return default
+    return value
+
+
+def holders(names: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """Return the column names in which a lookup of one of `keys` could end up."""
+    wanted = [_folded(key) + "." for key in keys]
+    return [name for name in names if any(key.startswith(_folded(name) + ".") for key in wanted)]
+
+
+def quoted(names: list[str]) -> str:
+    """Return names for a message: escaped, and not too many or too long."""
+    shown = [name if len(name) <= 60 else name[:60] + "..." for name in names[:_SHOWN]]
+    text = ", ".join(json.dumps(name, ensure_ascii=not name.isprintable()) for name in shown)
+    return text + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _child(value: Any, name: str) -> Any:
+    if isinstance(value, dict | Mapping):
+        if name in value:
+            return value[name]
+        folded = _folded(name)
+        alike = [key for key in value if isinstance(key, str) and _folded(key) == folded]
+        return value[alike[0]] if len(alike) == 1 else _ABSENT
+    if isinstance(value, list | tuple) and name.removeprefix("-").isdecimal():
+        return value[int(name)] if -len(value) <= int(name) < len(value) else _ABSENT
+    return _ABSENT
+
+
+def _descend(value: Any, key: str) -> Any:
+    if isinstance(value, dict) and key in value:
+        return value[key]
+    dot = key.rfind(".")
+    while dot > 0:
+        inner = _child(value, key[:dot])
+        if inner is not _ABSENT and (found := _descend(inner, key[dot + 1 :])) is not _ABSENT:
+            return found
+        dot = key.rfind(".", 0, dot)
+    return _child(value, key)
+
+
+def _keys_near(record: Record, key: str) -> list[str]:
+    """Return the record's keys, with those of the object that `key` leads into spelled out."""
+    found = []
+    entered = holders(map(str, record), [key])
+    for name, value in record.items():
+        if name in entered and isinstance(value, Mapping) and value:
+            found += [f"{name}.{inner}" for inner in _keys_near(value, key[len(name) + 1 :])]
+        else:
+            found.append(str(name))
+    return found

@@ -1,0 +1,94 @@
+"""Turn one item of a chunk into a record. These run on worker threads.
+
+Each returns the record and whether a lone surrogate became U+FFFD, or raises RecordError. A bare
+string or list is filed under `key`.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from arrowpack.errors import RecordError
+from arrowpack.sources.records import Record
+
+MAX_DEPTH = 200  # where Python walks a record; orjson has its own limit of 1,024
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = "the record is nested too deeply. Flatten it."
+
+
+def parse_json(key: str, item: bytes) -> tuple[Record, bool]:
+    try:
+        value = orjson.loads(item)
+    except orjson.JSONDecodeError:
+        return parse_value(key, _lenient_json(item))
+    return (value, False) if type(value) is dict else parse_value(key, value)
+
+
+def parse_text(key: str, item: bytes) -> tuple[Record, bool]:
+    text = decode(item)
+    return {key: text.replace("\r\n", "\n") if "\r" in text else text}, False
+
+
+def parse_line(key: str, item: bytes) -> tuple[Record, bool]:
+    """Parse a line or paragraph, whose last line break is not part of it."""
+    return parse_text(key, item.removesuffix(b"\n").rstrip(b"\r").removeprefix(codecs.BOM_UTF8))
+
+
+def parse_value(key: str, item: Any) -> tuple[Record, bool]:
+    """Parse a Python object. The caller's own object is never changed."""
+    if isinstance(item, str | list) or getattr(item, "ndim", None) == 1:
+        item = {key: item}
+    elif not isinstance(item, Mapping):
+        kind = "null" if item is None else type(item).__name__
+        raise RecordError(f'a record must be an object such as {{"{key}": ...}}, not {kind}.')
+    mended = _mend(item, 0)
+    return mended, mended is not item
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise RecordError(
+            f"byte 0x{data[error.start]:02X} is not valid UTF-8. "
+            "Name the file's encoding, as in --encoding cp1252."
+        ) from None
+
+
+def _lenient_json(item: bytes) -> Any:
+    """Parse what Python's json writes and orjson refuses: NaN, lone surrogates, vast numbers."""
+    # A BOM in mid-file is where two files were joined.
+    text = decode(item).lstrip("\ufeff\x1e")
+    try:
+        return json.loads(text, parse_int=lambda n: int(n) if len(n) < 4000 else float(n))
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        raise RecordError(
+            f"not valid JSON ({cause[0].lower()}{cause[1:]} at character {error.pos + 1:,})."
+        ) from None
+    except RecursionError:
+        raise RecordError(_TOO_DEEP) from None
+
+
+def _mend(value: Any, depth: int) -> Any:
+    """Return `value` itself, or a copy whose lone surrogates are U+FFFD if it has any."""
+    if isinstance(value, str):
+        if value.isascii() or not _SURROGATE.search(value):
+            return value
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if depth > MAX_DEPTH:
+        raise RecordError(_TOO_DEEP)
+    if isinstance(value, dict | Mapping):
+        values = list(value.values())
+        mended = _mend(values, depth)
+        return value if mended is values else dict(zip(value, mended, strict=True))
+    # Lists of token ids are long and hold no text.
+    if isinstance(value, list | tuple) and value and not type(value[0]) is type(value[-1]) is int:
+        mended = [_mend(inner, depth + 1) for inner in value]
+        if any(new is not old for new, old in zip(mended, value, strict=True)):
+            return mended
+    return value
