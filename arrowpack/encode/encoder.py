@@ -1,0 +1,179 @@
+"""Chunks of records in, documents out: the one path that convert and streaming share.
+
+Every record of a chunk is a document, a count under a reason, or a rejection.
+"""
+
+import os
+import threading
+from collections import Counter
+from dataclasses import dataclass, field, fields, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.encode.bundle import Bundle
+from arrowpack.encode.format import (
+    FORMATS,
+    SURROGATES,
+    Encoded,
+    Format,
+    FormatOptions,
+    NoDocument,
+)
+from arrowpack.encode.kept import TYPES, Kept
+from arrowpack.encode.tokenizer import Tokenizer
+from arrowpack.errors import OptionError, RecordError
+from arrowpack.sources.records import Chunk
+from arrowpack.store.documents import Documents, provenance
+from arrowpack.store.ragged import Ragged
+
+ON_ERROR = ("fail", "skip")
+RECORDS, REJECTED = "records", "rejected"
+
+# The formats to which an option means something. The others mean something to all.
+_APPLIES_TO = {
+    "text_key": ("text", "chat", "tokens"),
+    "prompt_key": ("completion",),
+    "completion_key": ("completion",),
+    "source_key": ("pairs",),
+    "target_key": ("pairs",),
+    "train_on": ("chat", "alpaca", "completion"),
+    "chat_template": ("chat",),
+    "prompt_template": ("alpaca",),
+}
+
+
+def format_options(**given: Any) -> FormatOptions:
+    """Build options from a user's, reading templates that were given as files."""
+    for key in ("chat_template", "prompt_template"):
+        value = given.get(key)
+        if isinstance(value, os.PathLike) or (value is not None and "{" not in value):
+            try:
+                given[key] = Path(value).read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise OptionError(
+                    f"{key} {os.fspath(value)!r} is neither a template nor a text file: {error}"
+                ) from None
+    options = FormatOptions(**given)
+    for option in fields(options):
+        formats = _APPLIES_TO.get(option.name, tuple(FORMATS))
+        if options.format not in formats and getattr(options, option.name) != option.default:
+            raise OptionError(
+                f"--{option.name.replace('_', '-')} means nothing to --format {options.format}. "
+                f"Leave it out, or pass --format {' or '.join(formats)}."
+            )
+    return options
+
+
+@dataclass(frozen=True)
+class Outcome:
+    documents: Documents
+    counts: Counter[str]
+    rejections: list[tuple[int, str]]  # each bad record's number and fault, in order
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Can be pickled. Each process loads the tokenizer once, when it first needs it."""
+
+    bundle: Bundle
+    options: FormatOptions
+    engine: str = "auto"
+    kept: tuple[Kept, ...] = ()
+    _loaded: list[tuple[Tokenizer, Format]] = field(default_factory=list, repr=False, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoder, (self.bundle, self.options, self.engine, self.kept)
+
+    def keeping(self, kept: list[Kept]) -> "Encoder":
+        return replace(self, kept=tuple(kept))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._load()[0]
+
+    @property
+    def format(self) -> Format:
+        return self._load()[1]
+
+    def _load(self) -> tuple[Tokenizer, Format]:
+        if not self._loaded:
+            with _LOADING:
+                if not self._loaded:
+                    tokenizer = _shared_tokenizer(self.bundle, self.engine)
+                    module, _, name = FORMATS[self.options.format].partition(".")
+                    kind = getattr(import_module(f"arrowpack.encode.{module}"), name)
+                    self._loaded.append((tokenizer, kind(tokenizer, self.options)))
+        return self._loaded[0]
+
+    def encode(self, chunk: Chunk) -> Outcome:
+        prepare, parse = self.format.prepare, chunk.parse
+        counts = Counter({RECORDS: len(chunk.items)})
+        items, numbers, rows, rejections = [], [], [], []
+        for raw, number in zip(chunk.items, chunk.numbers, strict=True):
+            try:
+                record, mended = parse(raw)
+                item = prepare(record)
+                if self.kept:
+                    rows.append([column.value(record) for column in self.kept])
+            except NoDocument as reason:
+                counts[reason.args[0]] += 1
+            except RecordError as error:
+                rejections.append((int(number), str(error)))
+            else:
+                items.append(item)
+                numbers.append(number)
+                if mended:
+                    counts[SURROGATES] += 1
+
+        encoded = self._encode_items(items)
+        counts += encoded.notes
+        for index, why in encoded.left_out.items():
+            if isinstance(why, RecordError):
+                rejections.append((int(numbers[index]), str(why)))
+            else:
+                counts[why] += 1
+        if encoded.left_out:
+            numbers = [n for i, n in enumerate(numbers) if i not in encoded.left_out]
+            rows = [row for i, row in enumerate(rows) if i not in encoded.left_out]
+        counts[REJECTED] = len(rejections)
+
+        details = {
+            column.name: pa.array([row[i] for row in rows], TYPES[column.type or "string"])
+            for i, column in enumerate(self.kept)
+        }
+        details |= provenance(chunk.name, np.array(numbers), np.array(encoded.text_bytes))
+        return Outcome(Documents(encoded.columns, pa.table(details)), +counts, sorted(rejections))
+
+    def _encode_items(self, items: list[Any]) -> Encoded:
+        nothing = dict.fromkeys(self.format.columns, Ragged.of([]))
+        if not items:
+            return Encoded(nothing, [])
+        try:
+            return self.format.encode(items)
+        except RecordError as error:
+            if len(items) == 1:
+                return Encoded(nothing, [], {0: error})
+        parts = [self._encode_items([item]) for item in items]
+        return Encoded(
+            {name: Ragged.join([part.columns[name] for part in parts]) for name in nothing},
+            [size for part in parts for size in part.text_bytes],
+            {i: part.left_out[0] for i, part in enumerate(parts) if part.left_out},
+            sum((part.notes for part in parts), Counter()),
+        )
+
+
+_LOADING = threading.Lock()
+_LAST_TOKENIZER: dict[tuple[str, ...], Tokenizer] = {}
+
+
+def _shared_tokenizer(bundle: Bundle, engine: str) -> Tokenizer:
+    """Keep the last tokenizer: a worker gets a new Encoder with each task, and loading is slow."""
+    key = (bundle.name, bundle.facts.fingerprint, repr(bundle.facts.named), engine)
+    if key not in _LAST_TOKENIZER:
+        _LAST_TOKENIZER.clear()
+        _LAST_TOKENIZER[key] = Tokenizer(bundle, engine)
+    return _LAST_TOKENIZER[key]

@@ -1,0 +1,106 @@
+"""Kept columns: fields of a record that are stored beside its tokens.
+
+A column's type is fixed before any shard is written, so that all shards share one schema, and a
+value is never changed to fit it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from arrowpack.errors import OptionError, RecordError
+from arrowpack.sources.fields import MissingField, find, lookup
+from arrowpack.sources.records import Record
+from arrowpack.store.schema import is_reserved
+
+TYPES = {"string": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
+
+
+@dataclass(frozen=True)
+class Kept:
+    name: str
+    key: str
+    type: str | None  # None until `with_types` has seen some records
+
+    def value(self, record: Record) -> Any:
+        value = find(record, self.key)
+        kind = _type_of(value)
+        if value is None or kind == self.type:
+            return value
+        if self.type == "string":
+            return _as_json(value)
+        if self.type == "float" and kind == "int" and float(value) == value:
+            return float(value)
+        if self.type == "int" and kind == "float" and value.is_integer() and abs(value) < 2**53:
+            return int(value)
+        wider = "float" if (self.type, kind) == ("int", "float") else "string"
+        raise RecordError(
+            f'"{self.key}" is {value!r:.40}, but its column holds {self.type} values. '
+            f"Pass --keep {self.key}:{wider}."
+        )
+
+
+def parse_kept(keep: str | Sequence[str]) -> list[Kept]:
+    """Read specifications of the form [NAME=]KEY[:TYPE]."""
+    columns: dict[str, Kept] = {}
+    for spec in [keep] if isinstance(keep, str) else dict.fromkeys(keep):
+        if not isinstance(spec, str) or not spec:
+            raise OptionError(f"--keep takes a key such as meta.source, not {spec!r}.")
+        rest, _, kind = spec.rpartition(":")
+        if not rest or kind not in TYPES:
+            rest, kind = spec, ""
+        name, _, key = rest.rpartition("=")
+        name = name or key.rpartition(".")[2]
+        # DuckDB reads column names without regard to letter case.
+        if is_reserved(name.lower()) or name.lower() in columns:
+            raise OptionError(
+                f'--keep {spec}: the column name "{name}" is taken. '
+                f"Give it another, as in --keep kept_{name}={key}."
+            )
+        columns[name.lower()] = Kept(name, key, kind or None)
+    return list(columns.values())
+
+
+def with_types(columns: Sequence[Kept], sample: Sequence[Record]) -> list[Kept]:
+    """Give each column that has no type the narrowest one that holds the sample's values."""
+    return [c if c.type else replace(c, type=_infer(c.key, sample)) for c in columns]
+
+
+def _infer(key: str, sample: Sequence[Record]) -> str:
+    kinds, missing = set(), []
+    for record in sample:
+        try:
+            if (value := lookup(record, key)) is not None:
+                kinds.add(_type_of(value))
+        except MissingField as error:
+            missing.append(error)
+    if sample and len(missing) == len(sample):
+        raise OptionError(
+            f"--keep {key}: the first records have {missing[0]} "
+            f"If only later ones have it, give its type, as in --keep {key}:string."
+        )
+    if kinds == {"int", "float"}:
+        return "float"
+    return kinds.pop() if len(kinds) == 1 and kinds <= TYPES.keys() else "string"
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, str):
+        return "string"
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return "int"
+    return "float" if isinstance(value, float) else "other"
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, bool | list | tuple | dict):
+        try:
+            return orjson.dumps(value, default=str).decode()
+        except orjson.JSONEncodeError as error:
+            raise RecordError(f"a kept value cannot be stored as JSON ({error}).") from None
+    return str(value)

@@ -1,0 +1,102 @@
+"""The tokenizer seam: every id in the project comes from here, whichever engine computes it."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from arrowpack.encode.bundle import Bundle
+from arrowpack.encode.engines import Engine, TokenizersEngine, TransformersEngine
+from arrowpack.encode.fast_engine import fast_engine
+from arrowpack.encode.long_text import PART_CHARS, encode_in_parts
+from arrowpack.errors import OptionError, one_of
+from arrowpack.store.ragged import Ragged, running_total
+
+ENGINES = ("auto", "reference")
+
+
+class Tokenizer:
+    """Gives `AutoTokenizer`'s ids. Safe to share between threads."""
+
+    def __init__(self, bundle: Bundle, engine: str = "auto") -> None:
+        self.name = bundle.name
+        self.facts = facts = bundle.facts
+        self.reference = (TokenizersEngine if facts.portable else TransformersEngine)(bundle)
+        self.engine: Engine = self.reference
+        if one_of("engine", engine, ENGINES) == "auto" and facts.portable:
+            self.engine = fast_engine(bundle, self.reference) or self.reference
+        spellings = sorted(filter(None, facts.special), key=len, reverse=True)
+        # Matches the spelling of any control token.
+        self.special_text = re.compile("|".join(map(re.escape, spellings)) or r"(?!)")
+        self._special_starts = {spelling[0] for spelling in spellings}
+
+    def encode(self, texts: list[str], *, parse_special: bool = False) -> Ragged:
+        """Return each text's ids with nothing added. Control tokens stay text unless parsed."""
+        if max(map(len, texts), default=0) <= 2 * PART_CHARS:
+            return self.engine.encode(texts, parse_special)
+
+        def encode(text: str) -> np.ndarray:
+            return self.engine.encode([text], parse_special).values
+
+        return Ragged.of(
+            [encode_in_parts(t, encode) if len(t) > 2 * PART_CHARS else encode(t) for t in texts]
+        )
+
+    def count_special(self, texts: Sequence[str]) -> int:
+        """Return how often the texts spell a control token."""
+        count = 0
+        for first in self._special_starts:
+            # Looking for one character is many times quicker than the pattern.
+            count += sum(
+                found[0] == first
+                for text in texts
+                if (start := text.find(first)) >= 0
+                for found in self.special_text.findall(text, start)
+            )
+        return count
+
+    def closing_id(self, eos: bool, eos_token: str | None = None) -> int | None:
+        """Return the id that closes a document, or None when none is wanted."""
+        if not eos:
+            return None
+        if eos_token is not None:
+            ids = self.encode([eos_token], parse_special=True).values
+            if len(ids) != 1:
+                raise OptionError(
+                    f"--eos-token {eos_token!r} is {len(ids)} tokens for {self.name}, not one."
+                )
+            return int(ids[0])
+        if self.facts.eos_id is None:
+            known = ", ".join(list(self.facts.special)[:8]) or "none"
+            raise OptionError(
+                f"{self.name} has no EOS token. Pass --no-eos (eos=False), or name a closing "
+                f"token with --eos-token (its special tokens: {known})."
+            )
+        return self.facts.eos_id
+
+    def frame(self, bodies: Ragged, eos_id: int | None) -> Ragged:
+        """Add the tokenizer's own special tokens to non-empty rows, and one closing `eos_id`."""
+        return framed(bodies, self.facts.prefix, self.facts.suffix, eos_id)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if isinstance(self.reference, TransformersEngine):
+            return str(self.reference.auto.decode(list(ids)))
+        return str(self.reference.backend(True).decode(list(ids), skip_special_tokens=False))
+
+
+def framed(bodies: Ragged, prefix: list[int], suffix: list[int], eos_id: int | None) -> Ragged:
+    """Put `prefix` and `suffix` around non-empty rows, and `eos_id` unless it closes the row."""
+    if eos_id is not None and suffix[-1:] != [eos_id]:
+        suffix = [*suffix, eos_id]
+    if not (prefix or suffix) or not len(bodies):
+        return bodies
+    rows = bodies.rows()
+    lengths = bodies.lengths + len(prefix) + len(suffix)
+    if suffix == [eos_id]:
+        for row in np.flatnonzero(bodies.values[bodies.offsets[1:] - 1] == eos_id):
+            rows[row] = rows[row][:-1]
+            lengths[row] -= 1
+    parts = [np.array(suffix + prefix, np.uint32)] * (2 * len(rows) + 1)
+    parts[0], parts[-1] = np.array(prefix, np.uint32), np.array(suffix, np.uint32)
+    parts[1::2] = rows
+    return Ragged(np.concatenate(parts), running_total(lengths))

@@ -1,0 +1,12 @@
+"""Where things that can be made again are kept between runs."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder(kind: str) -> Path:
+    """Return the folder for one kind of cached thing. It may not exist, or be writable."""
+    if chosen := os.environ.get("ARROWPACK_CACHE"):
+        return Path(chosen).expanduser() / kind
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base) / "arrowpack" / kind

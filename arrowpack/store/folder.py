@@ -1,0 +1,102 @@
+"""A folder on a local disk or in an object store. A file appears there whole, or not at all."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial"
+
+
+def open_folder(
+    location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> "Folder":
+    text = os.fspath(location).removeprefix("file://")
+    if "://" not in text:
+        return Folder(text)
+    from arrowpack.store.remote_folder import RemoteFolder
+
+    return RemoteFolder(text, storage_options or {})
+
+
+class Folder:
+    """A local folder. Names are relative to it, with "/" between their parts."""
+
+    local = True
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(location)  # for messages
+        self.location = os.path.abspath(os.path.expanduser(location))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.location, name)
+
+    def describe(self, name: str) -> str:
+        return f"{self.name.rstrip('/')}/{name}"
+
+    def names(self, within: str = "") -> list[str]:
+        """Return what lies directly in the folder, or in a subfolder; nothing if it is absent."""
+        try:
+            return os.listdir(self.path(within))
+        except FileNotFoundError:
+            return []
+
+    def size(self, name: str) -> int:
+        return os.stat(self.path(name)).st_size
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        with open(self.path(name), "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def make(self, name: str = "") -> None:
+        os.makedirs(self.path(name), exist_ok=True)
+
+    def write(self, name: str, content: bytes, *, exclusive: bool = False) -> None:
+        """Write a file, making its folder. With `exclusive`, FileExistsError if it is there."""
+        self.make(os.path.dirname(name))
+        with self.staged(os.path.dirname(name)) as draft:
+            draft.write_bytes(content)
+            self.publish(draft, name, exclusive=exclusive)
+
+    @contextlib.contextmanager
+    def staged(self, within: str = "") -> Iterator[Path]:
+        """Give a local path for a file to `publish`. What is not published is removed."""
+        draft = Path(self.path(within), f"_{uuid.uuid4().hex}{PARTIAL}")
+        try:
+            yield draft
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def publish(self, draft: Path, name: str, *, exclusive: bool = False) -> None:
+        """Make a finished draft durable, and then visible under `name`."""
+        with open(draft, "r+b") as file:
+            os.fsync(file.fileno())
+        target = self.path(name)
+        if exclusive:
+            try:
+                os.link(draft, target)
+            except OSError:  # It is there, or this file system has no links.
+                if os.path.lexists(target):
+                    raise FileExistsError(target) from None
+                os.replace(draft, target)
+        else:
+            os.replace(draft, target)
+        # Not every system can sync a folder.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(os.path.dirname(target), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        """Remove a file or a subfolder, if it is there."""
+        if os.path.isdir(self.path(name)):
+            shutil.rmtree(self.path(name), ignore_errors=True)
+        else:
+            Path(self.path(name)).unlink(missing_ok=True)
