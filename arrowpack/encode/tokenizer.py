@@ -2,23 +2,30 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import orjson
 
 from arrowpack.encode.bundle import Bundle
 from arrowpack.encode.engines import Engine, TokenizersEngine, TransformersEngine
 from arrowpack.encode.fast_engine import fast_engine
 from arrowpack.encode.long_text import PART_CHARS, encode_in_parts
 from arrowpack.errors import OptionError, one_of
-from arrowpack.store.ragged import Ragged, running_total
+from arrowpack.store.ragged import Ids, Ragged, running_total
 
 ENGINES = ("auto", "reference")
+# Stand-ins for the text before a continuation: characters that seldom merge with what follows.
+_NEUTRAL_CONTEXTS = ("0", ")", "=")
+_CONTEXT_CHARS = 64
 
 
 class Tokenizer:
     """Gives `AutoTokenizer`'s ids. Safe to share between threads."""
 
     def __init__(self, bundle: Bundle, engine: str = "auto") -> None:
+        self.bundle = bundle
         self.name = bundle.name
         self.facts = facts = bundle.facts
         self.reference = (TokenizersEngine if facts.portable else TransformersEngine)(bundle)
@@ -40,6 +47,48 @@ class Tokenizer:
 
         return Ragged.of(
             [encode_in_parts(t, encode) if len(t) > 2 * PART_CHARS else encode(t) for t in texts]
+        )
+
+    def encode_after(
+        self, befores: list[str], texts: list[str], *, parse_special: bool = False
+    ) -> Ragged:
+        """Return each text's ids as the continuation of another, with no token across the seam.
+
+        SentencePiece and its kin mark the start of a text with a space that is not there.
+        """
+        if self.is_byte_level:
+            return self.encode(texts, parse_special=parse_special)
+
+        def continued(before: str, text: str) -> Ids:
+            for context in (before[-_CONTEXT_CHARS:], *_NEUTRAL_CONTEXTS):
+                head, both = self.encode(
+                    [context, context + text], parse_special=parse_special
+                ).rows()
+                # An unknown token can swallow what follows it.
+                swallows = len(head) and head[-1] == self.facts.unk_id
+                if not swallows and np.array_equal(both[: len(head)], head):
+                    return both[len(head) :]
+            return self.encode([text], parse_special=parse_special).values
+
+        return Ragged.of([continued(*pair) for pair in zip(befores, texts, strict=True)])
+
+    def spec(self) -> dict[str, Any]:
+        """Return a fresh copy of tokenizer.json, or nothing if it does not decide the ids."""
+        return orjson.loads(self.bundle.files["tokenizer.json"]) if self.facts.portable else {}
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        """Whether tokens spell out the bytes of a text in NFC, with none added or dropped."""
+        spec = self.spec()
+        splitter, normalizer = spec.get("pre_tokenizer") or {}, spec.get("normalizer") or {}
+        *splits, last = splitter.get("pretokenizers") or [splitter]
+        return (
+            last.get("type") == "ByteLevel"
+            and not last["add_prefix_space"]
+            and all(s["type"] == "Digits" or s.get("behavior") == "Isolated" for s in splits)
+            and normalizer.get("normalizers", [normalizer]) in ([], [{}], [{"type": "NFC"}])
+            and not spec["model"].get("continuing_subword_prefix")
+            and not spec["model"].get("end_of_word_suffix")
         )
 
     def count_special(self, texts: Sequence[str]) -> int:

@@ -1,0 +1,55 @@
+"""The `pairs` format: a source for an encoder and a target for a decoder, each closed by EOS."""
+
+from collections import Counter
+
+import numpy as np
+
+from arrowpack.encode.format import (
+    EMPTY,
+    SPELLED,
+    Encoded,
+    FormatOptions,
+    NoDocument,
+    as_text,
+    required,
+    utf8_size,
+)
+from arrowpack.encode.tokenizer import Tokenizer
+from arrowpack.sources.records import Record
+from arrowpack.store.ragged import TARGETS, TOKENS
+
+
+class Pairs:
+    columns: tuple[str, ...] = (TOKENS, TARGETS)
+    holds_gil = False
+
+    def __init__(self, tokenizer: Tokenizer, options: FormatOptions) -> None:
+        self.keys: tuple[str, ...] = (options.source_key, options.target_key)
+        self._tokenizer = tokenizer
+        self._eos_id = tokenizer.closing_id(options.eos, options.eos_token)
+        self._parse = options.special_tokens == "parse"
+
+    def prepare(self, record: Record) -> tuple[str, str]:
+        source_key, target_key = self.keys
+        source = as_text(required(record, source_key, "--source-key"), source_key)
+        target = as_text(required(record, target_key, "--target-key"), target_key)
+        if not source or not target:
+            raise NoDocument(EMPTY)
+        return source, target
+
+    def encode(self, items: list[tuple[str, str]]) -> Encoded:
+        tokenizer = self._tokenizer
+        texts = [text for side in zip(*items, strict=True) for text in side]
+        bodies = tokenizer.encode(texts, parse_special=self._parse)
+        # Some tokenizers give no token for white space.
+        whole = bodies.lengths.reshape(2, -1).all(axis=0)
+        kept = np.flatnonzero(whole)
+        return Encoded(
+            {
+                TOKENS: tokenizer.frame(bodies.take(kept), self._eos_id),
+                TARGETS: tokenizer.frame(bodies.take(kept + len(items)), self._eos_id),
+            },
+            [sum(map(utf8_size, items[i])) for i in kept],
+            dict.fromkeys(np.flatnonzero(~whole).tolist(), EMPTY),
+            Counter({SPELLED: tokenizer.count_special(texts)}),
+        )
