@@ -8,14 +8,17 @@ import codecs
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import IO, Any
+from typing import IO
 
 from arrowpack.errors import InputError, OptionError
 from arrowpack.sources.compression import codec_of, decompress
-from arrowpack.sources.records import CHUNK_BYTES, Chunk, Input, Parse, ReadOptions
+from arrowpack.sources.records import CHUNK_BYTES, Input, ReadOptions
+from arrowpack.store.remote_io import is_url, open_remote
 
+PAIR_STAMP = " & "  # parts the stamp of a .source file from its partner's
+STDIN = "standard input"
 HEAD_BYTES = 1 << 16
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -44,6 +47,8 @@ class Content:
             self._blocks = self._stored()
             if codec := codec_of(self.head):
                 self._replace(decompress(self._read, codec, self.name))
+            if codec_of(self.head):
+                raise InputError(f"{self.name}: it is compressed twice. Decompress it once.")
         except BaseException:
             self.close()
             raise
@@ -77,30 +82,6 @@ class Content:
             if skip < len(block):
                 yield block[skip:]
             skip = max(0, skip - len(block))
-
-    def chunk(
-        self,
-        items: Sequence[Any],
-        parse: Parse,
-        numbers: Sequence[int],
-        cursor: Any,
-        units: int,
-        *,
-        sizes: Sequence[int] | None = None,
-        unit: str = "line",
-    ) -> Chunk:
-        """Return a chunk of this input. The reader fills in its progress."""
-        return Chunk(
-            name=self.name,
-            unit=unit,
-            items=items,
-            parse=parse,
-            numbers=numbers,
-            sizes=list(map(len, items)) if sizes is None else sizes,
-            cursor=cursor,
-            stored_bytes=0,
-            units=units,
-        )
 
     def _read(self, size: int) -> bytes:
         if self._unread:
@@ -137,10 +118,11 @@ class Content:
 def _open(input: Input, options: ReadOptions) -> IO[bytes]:
     if not input.location:
         return getattr(sys.stdin, "buffer", None) or io.BytesIO(sys.stdin.read().encode())
-    if not os.path.isabs(input.location):
-        from arrowpack.store.remote_io import open_remote
-
-        return open_remote(input.location, options.storage_options, stamp=input.stamp)
+    if is_url(input.location):
+        stamp = input.stamp.partition(PAIR_STAMP)[0]
+        return open_remote(input.location, options.storage_options, size=input.size, stamp=stamp)
+    if input.size and os.path.getsize(input.location) != input.size:
+        raise InputError(f"{input.name}: it changed while in use. Start the run again.")
     return open(input.location, "rb")
 
 

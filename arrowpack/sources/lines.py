@@ -12,7 +12,15 @@ from typing import Any
 from arrowpack.errors import InputError
 from arrowpack.sources.content import Content
 from arrowpack.sources.parsing import parse_line
-from arrowpack.sources.records import CHUNK_BYTES, Chunk, Parse, Piece, Record, check_record_size
+from arrowpack.sources.records import (
+    CHUNK_BYTES,
+    Chunk,
+    Parse,
+    Piece,
+    Record,
+    check_record_size,
+    make_chunk,
+)
 
 
 def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
@@ -65,7 +73,7 @@ def read_lines(content: Content, piece: Piece, parse: Parse, cursor: Any) -> Ite
         if any(map(bytes.isspace, lines)):
             numbers = [n for n, line in zip(numbers, lines, strict=True) if not line.isspace()]
             lines = [line for line in lines if not line.isspace()]
-        yield content.chunk(lines, parse, numbers, [offset, count], count + total)
+        yield make_chunk(content.name, lines, parse, numbers, [offset, count], count + total)
         offset, count = offset + len(run), count + total
         if last:
             return
@@ -90,7 +98,7 @@ def read_paragraphs(content: Content, parse: Parse, cursor: Any) -> Iterator[Chu
             offset, count = offset + len(line), count + bool(line)
         check_record_size(size, content.name)
         start = [offset - size, count - len(held)]
-        yield content.chunk(items, parse, numbers, cursor, count)
+        yield make_chunk(content.name, items, parse, numbers, cursor, count)
 
 
 def read_whole(content: Content, parse: Parse) -> Iterator[Chunk]:
@@ -99,7 +107,7 @@ def read_whole(content: Content, parse: Parse) -> Iterator[Chunk]:
     for block in content.blocks():
         text.write(block)
         check_record_size(text.tell(), content.name)
-    yield content.chunk([text.getvalue()], parse, [1], [0, 0], 1)
+    yield make_chunk(content.name, [text.getvalue()], parse, [1], [0, 0], 1)
 
 
 def read_pairs(source: Content, target: Content, cursor: Any) -> Iterator[Chunk]:
@@ -129,9 +137,9 @@ def read_pairs(source: Content, target: Content, cursor: Any) -> Iterator[Chunk]
         sizes.append(len(pair[0]) + len(pair[1]))
         size += sizes[-1]
         if size >= CHUNK_BYTES:
-            yield source.chunk(items, _parse_pair, numbers, first, count, sizes=sizes)
+            yield make_chunk(source.name, items, _parse_pair, numbers, first, count, sizes=sizes)
             items, numbers, sizes, size, first = [], [], [], 0, count
-    yield source.chunk(items, _parse_pair, numbers, first, count, sizes=sizes)
+    yield make_chunk(source.name, items, _parse_pair, numbers, first, count, sizes=sizes)
 
 
 def _parse_pair(item: tuple[bytes, bytes]) -> tuple[Record, bool]:

@@ -92,3 +92,16 @@ def _mend(value: Any, depth: int) -> Any:
         if any(new is not old for new, old in zip(mended, value, strict=True)):
             return mended
     return value
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    """Return about how many bytes a Python record would take in a file."""
+    if isinstance(value, str | bytes):
+        return len(value) + 1
+    if isinstance(value, dict | Mapping):
+        value = list(value.values())
+    elif not isinstance(value, list | tuple):
+        return getattr(value, "nbytes", 4)
+    if depth > MAX_DEPTH or (value and type(value[0]) is type(value[-1]) is int):
+        return 4 * len(value)
+    return 1 + sum([size_of(inner, depth + 1) for inner in value])

@@ -15,6 +15,7 @@ Parse = Callable[[Any], tuple[Record, bool]]
 FILE_TYPES = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "pairs")
 TEXT_UNITS = ("file", "paragraph", "line")
 CHUNK_BYTES = 1 << 20
+CHUNK_ROWS = 4096  # at most, where each item is a Python object
 # A 100 MB book still fits when JSON has escaped every letter of it.
 MAX_RECORD_BYTES = 512 << 20
 
@@ -45,7 +46,8 @@ class Input:
     """One file, URL, standard input or Python iterable."""
 
     name: str  # as the user would recognise it; never holds credentials
-    location: str  # absolute path or URL; empty for standard input and iterables
+    # Absolute path or URL; empty for standard input and iterables. A URL may hold credentials.
+    location: str = field(repr=False)
     size: int  # stored bytes; 0 when unknown
     stamp: str  # changes when the content does: modification time or ETag; empty when unknown
     records: Any = None  # the iterable, `datasets` object or function, for a Python input
@@ -88,3 +90,28 @@ class Chunk:
         return replace(
             self, items=some(self.items), numbers=some(self.numbers), sizes=some(self.sizes)
         )
+
+
+def make_chunk(
+    name: str,
+    items: Sequence[Any],
+    parse: Parse,
+    numbers: Sequence[int],
+    cursor: Any,
+    units: int,
+    *,
+    sizes: Sequence[int] | None = None,
+    unit: str = "line",
+) -> Chunk:
+    """Return a chunk whose `stored_bytes` are left for the reader to fill in."""
+    return Chunk(
+        name=name,
+        unit=unit,
+        items=items,
+        parse=parse,
+        numbers=numbers,
+        sizes=list(map(len, items)) if sizes is None else sizes,
+        cursor=cursor,
+        stored_bytes=0,
+        units=units,
+    )
