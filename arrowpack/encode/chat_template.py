@@ -1,0 +1,109 @@
+"""Render a chat template to the text that transformers would, without importing transformers.
+
+A template is untrusted code, so it runs in jinja's sandbox and sees only plain data. Its output
+depends on the conversation alone: the clock that it reads stands still.
+"""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+from jinja2 import nodes
+from jinja2.parser import Parser
+
+from arrowpack.errors import OptionError, RecordError
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+# What `strftime_now` tells. Llama 3's templates fall back on the same day when they have no clock.
+TEMPLATE_DATE = datetime(2024, 7, 26)
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class TemplateRefusal(RecordError):
+    """The template raised an error on a conversation."""
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        sandbox = _Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": TEMPLATE_DATE.strftime}
+        try:
+            self._compiled = sandbox.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise OptionError(
+                f"The chat template, line {error.lineno}: {error.message} "
+                "Correct it, or pass another with --chat-template."
+            ) from None
+        self._variables = {**sandbox.globals, **named_tokens, "documents": None}
+        self._reads_reasoning = any(name in source for name in _REASONING)
+
+    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+        """Return a conversation's text; with `prompt`, up to where the next reply begins."""
+        if self._reads_reasoning:
+            messages = [_with_reasoning_aliases(message) for message in messages]
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        # `Template.render` would merge the globals anew, which takes longer than a short chat.
+        context = self._compiled.new_context(self._variables | given, shared=True)
+        try:
+            return "".join(self._compiled.root_render_func(context))
+        except Exception as error:  # a template can raise anything
+            raise TemplateRefusal(
+                f"the chat template refuses this conversation ({str(error)!r:.300}). "
+                "Correct the record, or pass another --chat-template."
+            ) from None
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # The base class reaches a message's field only after an AttributeError, which is slow.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _Generation(jinja2.ext.Extension):
+    """Accepts `{% generation %}`, and ignores it: many such blocks take in a header or newline."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Offer a message's reasoning under each name by which templates read it."""
+    for name in _REASONING:
+        if name in message:
+            return {"thinking": message[name]} | message | {"reasoning_content": message[name]}
+    return message
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter would escape HTML and sort the keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
