@@ -22,7 +22,7 @@ from arrowpack.encode.format import (
     utf8_size,
 )
 from arrowpack.encode.tokenizer import Tokenizer
-from arrowpack.errors import OptionError
+from arrowpack.errors import OptionError, RecordError
 from arrowpack.sources.records import Record
 from arrowpack.store.ragged import TOKENS, TRAINED, Ragged
 
@@ -52,6 +52,12 @@ class Chat:
         self._tokens = ChatTokens(tokenizer, added, control, self._guard)
 
     def prepare(self, record: Record) -> Rendered:
+        try:
+            return self._prepare(record)
+        except RecursionError:
+            raise RecordError("its messages or tools are nested too deeply.") from None
+
+    def _prepare(self, record: Record) -> Rendered:
         messages, tools = read_conversation(record, self._options.text_key)
         if not messages:
             raise NoDocument(EMPTY)

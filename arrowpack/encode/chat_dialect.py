@@ -37,8 +37,12 @@ class Dialect:
         self._needs_json = bool(as_json) and not as_object
         # Most templates would quote JSON text a second time, and teach the model to do so.
         self._takes_json = self._needs_json or as_json == as_object
+        # A call with no content at all makes some templates fail, and some leave the turn open.
         bare = calling(json.dumps(arguments) if self._needs_json else arguments)
-        self._needs_content = "Ff1" not in self.attempt([QUESTION, bare])
+        ending = (as_object or as_json).rpartition("Vv1")[2]
+        self._needs_content = not (ending and self.attempt([QUESTION, bare]).endswith(ending))
+        result = self.attempt([QUESTION, self.adapt(bare), RESULT | {"content": {"key": "Rr1"}}])
+        self._takes_objects = '{"key": "Rr1"}' in result
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         messages = _as_parts(messages) if self._needs_parts else messages
@@ -55,6 +59,8 @@ class Dialect:
         content = message.get("content")
         if isinstance(content, list) and (message["role"] == "tool" or not self._takes_parts):
             message = message | {"content": "".join(part["text"] for part in content)}
+        if isinstance(content, dict) and not self._takes_objects:
+            message = message | {"content": json.dumps(content, ensure_ascii=False)}
         if "tool_calls" in message:
             message = message | {"tool_calls": list(map(self._adapt_call, message["tool_calls"]))}
             if content is None and self._needs_content:
@@ -66,7 +72,7 @@ class Dialect:
         if isinstance(arguments, str):
             arguments = arguments if self._takes_json else parsed(arguments, "arguments")
         elif self._needs_json:
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+            arguments = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
 

@@ -34,17 +34,18 @@ class Habits:
             )
         asked = dialect.attempt([QUESTION]).partition("Qq1")[2]
         prompt = dialect.attempt([QUESTION], prompt=True).partition("Qq1")[2]
-        shared = "".join(self._shared(prompt, opening))
+        agreed = self._shared(prompt, opening)
+        shared = "".join(takewhile(lambda piece: not THINKING.match(piece), agreed))
 
         # The header that a template with no generation prompt leaves out of its prompts.
-        self.unprompted = opening[len(shared) :] if prompt == asked else ""
+        self.unprompted = opening[len(prompt) :] if prompt == asked == shared else ""
         # What announces a reply.
         self.header = (shared + self.unprompted)[len("".join(self._shared(asked, shared))) :]
-        # A prompt may go on to open a block of reasoning, of which a stored reply has only the
-        # start, or nothing. These are the ends of a prompt that a reply may lack, shortest first.
+        # A prompt may go on to open or close a block of reasoning, which a stored reply need not.
         self.opener = prompt[len(shared) :] or self.unprompted
         optional = not self.opener.strip() or THINKING.match(self.opener)
         pieces = self._piece.findall(self.opener) if optional else []
+        # The ends of a prompt that a stored reply may lack, shortest first.
         self.optional_ends = ["".join(pieces[n:]) for n in range(len(pieces), -1, -1)]
 
         closing = dialect.attempt([QUESTION, ANSWER]).partition("Aa1")[2]

@@ -117,15 +117,19 @@ class Masks:
 
     def _start(self, whole: "_Marked", earlier: list[Message], tools: Tools) -> int | None:
         habits, text = self._habits, whole.text
-        if not earlier and habits.header in text and habits.header:
-            return text.index(habits.header) + len(habits.header)
-        at, lead = whole.align(_Marked(self._dialect.render(earlier, tools, prompt=True)))
-        lead += habits.unprompted
+        if not earlier and habits.header and habits.header in text:
+            # Few templates can render a prompt with no message in it.
+            at = text.index(habits.header)
+            lead = habits.header.removesuffix(habits.unprompted) + habits.opener
+        else:
+            at, lead = whole.align(_Marked(self._dialect.render(earlier, tools, prompt=True)))
+            lead += habits.unprompted
         for end in habits.optional_ends:
             if text.startswith(kept := lead.removesuffix(end), at):
                 at += len(kept)
                 # Some templates write a header here that their prompt does not show.
-                late = _NO_REASONING if end else "" if habits.header in lead else habits.header
+                unseen = "" if habits.header in lead else habits.header
+                late = _NO_REASONING if end else unseen
                 return at + len(late) if text.startswith(late, at) else at
         return None
 
@@ -194,6 +198,8 @@ def _with_markers(message: Message, number: int) -> Message:
         ]
         return message | {"tool_calls": calls}
     content = message["content"]
+    if isinstance(content, dict):
+        return message
     if isinstance(content, str):
         return message | {"content": marked(content)}
     return message | {"content": [part | {"text": marked(part["text"])} for part in content]}
@@ -218,7 +224,7 @@ def _check(
             continue
         if number in spans and not spans[number][0] <= place <= spans[number][1]:
             _refuse(f"the template writes message {number + 1} outside its turn")
-        if role != ASSISTANT and any(start < place <= stop for start, stop in spans.values()):
+        if role != ASSISTANT and any(start < place < stop for start, stop in spans.values()):
             _refuse(f"the template writes message {number + 1} ({role}) inside a reply")
 
 

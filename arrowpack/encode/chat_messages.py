@@ -4,6 +4,7 @@ What comes out is plain JSON data with standard roles, whichever dialect or cont
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from arrowpack.encode.chat_template import Message, Tools
@@ -49,12 +50,12 @@ def read_conversation(record: Record, key: str | None) -> tuple[list[Message], T
             messages.insert(0, {"role": "system", "content": system})
         elif messages[0]["content"] != system:
             raise RecordError('"system" and the first message are two system prompts. Keep one.')
-    tools = _objects(find(record, "tools"), "tools")
+    tools = _objects(_plain(find(record, "tools")), "tools")
     return messages, [_without_nulls(tool, _NULL_MEANS_NULL) for tool in tools] or None
 
 
 def _message(turn: dict[str, Any], padded: bool) -> Message:
-    message = {key: value for key, value in turn.items() if value is not None}
+    message = {key: _plain(value) for key, value in turn.items() if value is not None}
     name = message.pop("role", None) or message.pop("from", None)
     if not isinstance(name, str):
         raise RecordError(f'no "role" or "from" (found {quoted(list(turn)) or "no fields"}).')
@@ -73,10 +74,15 @@ def _message(turn: dict[str, Any], padded: bool) -> Message:
     return {"role": role, "content": _content(content, role), **message}
 
 
-def _content(content: Any, role: str) -> str | list[dict[str, str]]:
-    """Return text, or two or more parts of text."""
-    if role == "tool" and isinstance(content, dict):
-        return json.dumps(content, ensure_ascii=False, default=str)
+def _content(content: Any, role: str) -> Any:
+    """Return text, two or more parts of text, or the object that a tool gave."""
+    if role == "tool" and not isinstance(content, str | None):
+        if isinstance(content, dict):
+            return content
+        if not isinstance(content, list) or not all(
+            isinstance(part, dict) and "text" in part for part in content
+        ):
+            return json.dumps(content, ensure_ascii=False)
     if not isinstance(content, list):
         return as_text(content, "content")
     texts = []
@@ -124,6 +130,15 @@ def parsed(text: str, key: str) -> Any:
     except (ValueError, RecursionError):
         raise RecordError(f'"{key}" holds {text!r:.60}, which is not valid JSON.') from None
     return value
+
+
+def _plain(value: Any) -> Any:
+    """Return JSON data. A template could call the methods of any other object."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _without_nulls(value: Any, spared: tuple[str, ...] = ()) -> Any:

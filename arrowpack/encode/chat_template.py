@@ -35,7 +35,12 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": TEMPLATE_DATE.strftime}
+        sandbox.globals |= {
+            "raise_exception": _refuse,
+            "strftime_now": lambda format: TEMPLATE_DATE.strftime(format),
+            "dict": _DictMaker(),
+            "namespace": _Namespace,
+        }
         try:
             self._compiled = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -71,6 +76,29 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _DictMaker:
+    """Makes dicts without handing the template the class, whose methods change any dict."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *pairs: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*pairs, **items)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Holds no name such as `__html__`, through which Python would call what a template stored."""
+
+    def __init__(self, /, *pairs: Any, **items: Any) -> None:
+        jinja2.utils.Namespace.__init__(self)
+        for name, value in dict(*pairs, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"{name!r} is an unsafe name for a namespace")
+        jinja2.utils.Namespace.__setitem__(self, name, value)
 
 
 class _Generation(jinja2.ext.Extension):

@@ -3,7 +3,6 @@
 A token is in a span if it overlaps it. A control token that a message spells stays text.
 """
 
-import os
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -69,7 +68,7 @@ class Disguise:
                 self.hide(key, found, reply=reply): self.hide(item, found, reply=reply)
                 for key, item in value.items()
             }
-        if isinstance(value, list | tuple):
+        if isinstance(value, list):
             return [self.hide(item, found, reply=reply) for item in value]
         return value
 
@@ -172,7 +171,7 @@ class ChatTokens:
             raise RecordError(f"a message spells a control token. {_REMEDY}")
         prefixes = [item.text[:bound] for span in item.spans for bound in span]
         ids, *heads = self._tokenizer.encode([item.text, *prefixes], parse_special=True).rows()
-        bounds = [len(os.path.commonprefix([ids.tolist(), head.tolist()])) for head in heads]
+        bounds = [int(np.cumprod(head[: len(ids)] == ids[: len(head)]).sum()) for head in heads]
         if any(stop != len(head) for stop, head in zip(bounds[1::2], heads[1::2], strict=True)):
             raise RecordError(
                 "the loss mask cannot be proven: a token spans the end of a reply, and this "
