@@ -14,7 +14,11 @@ from arrowpack.errors import InputError
 from arrowpack.sources.records import CHUNK_BYTES, MAX_RECORD_BYTES
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-MAX_RATIO = 500  # Text packs 3 to 20 times. Checked only past the size of the largest record.
+# Text packs 3 to 20 times. A file that packs beyond this may still hold one record of the largest
+# size, or a few seconds' work in small ones.
+MAX_RATIO = 500
+_MAX_DENSE_LINES = 4_000_000
+MAGIC_BYTES = 10  # the longest of these marks
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
     rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
@@ -30,7 +34,8 @@ def codec_of(head: bytes) -> str | None:
 def decompress(read: Callable[[int], bytes], codec: str, name: str) -> Iterator[bytes]:
     """Yield the content of the bytes that `read` gives, in blocks of at most CHUNK_BYTES."""
     new_frame, faults = _library(codec)
-    frame, data, packed, unpacked = None, b"", 0, 0
+    frame: Any = None
+    data, packed, unpacked, dense_lines = b"", 0, 0, 0
     while True:
         if not data and (frame is None or frame.needs_input):
             data = read(_FEED_BYTES)
@@ -50,7 +55,9 @@ def decompress(read: Callable[[int], bytes], codec: str, name: str) -> Iterator[
         if frame.eof:
             frame, data = None, frame.unused_data
         unpacked += len(block)
-        if unpacked > max(MAX_RECORD_BYTES, MAX_RATIO * packed):
+        dense = unpacked > MAX_RATIO * packed
+        dense_lines += block.count(b"\n") if dense else 0
+        if dense and (unpacked > MAX_RECORD_BYTES or dense_lines > _MAX_DENSE_LINES):
             raise InputError(
                 f"{name}: it unpacks to over {MAX_RATIO} times its size, as a decompression bomb "
                 "does. If you trust it, decompress it first."

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import IO
 
 from arrowpack.errors import InputError, OptionError
-from arrowpack.sources.compression import codec_of, decompress
+from arrowpack.sources.compression import MAGIC_BYTES, SUFFIXES, codec_of, decompress
 from arrowpack.sources.records import CHUNK_BYTES, Input, ReadOptions
 from arrowpack.store.remote_io import is_url, open_remote
 
@@ -47,6 +47,8 @@ class Content:
             self._blocks = self._stored()
             if codec := codec_of(self.head):
                 self._replace(decompress(self._read, codec, self.name))
+            elif self.name.lower().endswith(SUFFIXES) and len(self.head) < MAGIC_BYTES:
+                raise InputError(f"{self.name}: it is cut short. Download or make the file again.")
             if codec_of(self.head):
                 raise InputError(f"{self.name}: it is compressed twice. Decompress it once.")
         except BaseException:

@@ -145,6 +145,8 @@ def _text(line: bytes) -> str:
 def _parse_row(header: tuple[str, ...], converted: bool, row: Any) -> tuple[Record, bool]:
     if isinstance(row, str):
         raise RecordError(row)
+    if row[0].startswith("```") and len(row) == 1 < len(header):
+        raise RecordError("a Markdown fence is not a row. Remove it.")
     if (len(row) < len(header) and any(header[len(row) :])) or any(row[len(header) :]):
         raise RecordError(
             f"the row has {len(row)} cells and the header {len(header)}. Quote the cells that hold "

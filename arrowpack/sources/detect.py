@@ -1,6 +1,8 @@
 """Tell the type of a file from its head, and from its name where the head leaves it open."""
 
+import io
 import re
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -8,7 +10,7 @@ import orjson
 from arrowpack.errors import InputError, one_of
 from arrowpack.sources.compression import SUFFIXES
 from arrowpack.sources.content import Content
-from arrowpack.sources.delimited import find_layout
+from arrowpack.sources.delimited import Layout, find_layout
 from arrowpack.sources.fields import holders
 from arrowpack.sources.records import FILE_TYPES, ReadOptions
 
@@ -93,36 +95,21 @@ def _table_type(head: bytes) -> str | None:
 def _text_type(content: Content, options: ReadOptions, named: str | None) -> str:
     head = content.head
     prose = options.text_unit is not None and named in ("text", None)
-    lines = head.lstrip().splitlines()[:5]
-    if named in ("parquet", "arrow") and (not head or head.startswith((b"PAR", b"ARR"))):
-        return str(named)
-    if not prose:
-        # A spoiled first line must not turn a file of records into one long text.
-        objects = sum(bool(_OBJECT.match(line)) for line in lines)
-        if (
-            _OBJECT.match(head)
-            or _ARRAY.match(head)
-            or (named not in ("csv", "tsv") and objects * 2 > len(lines))
-        ):
-            return _json_type(head, options)
-    if named in ("csv", "tsv"):
-        return str(named)
+    tabular = named in ("csv", "tsv")
+    if not prose and (_OBJECT.match(head) or _ARRAY.match(head)):
+        return _json_type(head, options)
     if named in ("json", "jsonl") and head.lstrip()[:1] in b"[{":
         return _json_type(head, options)
-    if not prose and head.strip():
-        layout = find_layout(head, options, tabs=False)
-        if (
-            layout.keyed
-            and len(layout.header) > 1
-            and layout.fit > 0.9
-            and _is_header(layout.header)
-        ):
+    if not prose and not tabular:
+        # A spoiled first line must not turn a file of records into one long text.
+        lines = _first_lines(head, 5)
+        if 2 * sum(bool(_OBJECT.match(line)) for line in lines) > len(lines):
+            return _json_type(head, options)
+        if _is_table(find_layout(head, options, tabs=False)):
             return "csv"
-    if named in ("json", "jsonl"):
-        return "jsonl"
-    if named in ("parquet", "arrow"):
-        return str(named)
-    if b"\0" in head:
+    if named not in ("text", None):
+        return "jsonl" if named == "json" else str(named)
+    if head.count(0) > (len(head) // 1000 + 1 if named == "text" else 0):
         raise InputError(
             f"{content.name}: this is binary, and none of the types that are read. If it is text "
             "after all, pass --file-type text, and --encoding if it is not UTF-8."
@@ -130,16 +117,22 @@ def _text_type(content: Content, options: ReadOptions, named: str | None) -> str
     return "csv" if options.delimiter is not None and not prose else "text"
 
 
-def _is_header(cells: tuple[str, ...]) -> bool:
-    """Tell column names from a sentence that has commas and the wanted word."""
-    return all(len(cell) < 64 and not cell.endswith((".", "!", "?")) for cell in cells) and not all(
-        cell.startswith(" ") for cell in cells[1:]
-    )
+def _is_table(layout: Layout) -> bool:
+    """Tell a header and its rows from sentences that have commas and the wanted word."""
+    cells = layout.header
+    names = all(len(cell) < 64 and not cell.endswith((".", "!", "?")) for cell in cells)
+    spaced = layout.padded or all(cell.startswith(" ") for cell in cells[1:])
+    return layout.keyed and layout.fit > 0.9 and names and not spaced
+
+
+def _first_lines(head: bytes, count: int) -> list[bytes]:
+    lines = io.BytesIO(head if b"\n" in head else head.replace(b"\r", b"\n"))
+    return list(islice(filter(None, map(bytes.strip, lines)), count))
 
 
 def _json_type(head: bytes, options: ReadOptions) -> str:
     """Return "jsonl" if each line is a record, and "json" if brackets mark the records."""
-    lines = [line for line in head.lstrip().splitlines()[:50] if line.strip()][:3]
+    lines = _first_lines(head, 3)
     first, *rest = [_loaded(line) for line in lines] or [None]
     if isinstance(first, list):
         records = first and isinstance(first[0], dict) and holders(first[0], options.keys)
@@ -148,7 +141,7 @@ def _json_type(head: bytes, options: ReadOptions) -> str:
         return "jsonl"
     if lines[0].startswith(b"["):
         return "json"
-    spread = lines[0].strip() == b"{" or (rest and lines[1].lstrip().startswith(b'"'))
+    spread = lines[0] == b"{" or (rest and lines[1].startswith(b'"'))
     return "json" if lines[0].startswith(b"{") and spread else "jsonl"
 
 

@@ -112,12 +112,15 @@ def read_whole(content: Content, parse: Parse) -> Iterator[Chunk]:
 
 def read_pairs(source: Content, target: Content, cursor: Any) -> Iterator[Chunk]:
     """Yield each line of `source` with the same line of `target`. The cursor counts lines."""
+    count = first = cursor or 0
     left, right = (
-        chain.from_iterable(map(split_lines, whole_lines(side.blocks(), side.name)))
+        islice(
+            chain.from_iterable(map(split_lines, whole_lines(side.blocks(), side.name))),
+            count,
+            None,
+        )
         for side in (source, target)
     )
-    count = first = cursor or 0
-    left, right = islice(left, count, None), islice(right, count, None)
     items: list[tuple[bytes, bytes]] = []
     numbers: list[int] = []
     sizes: list[int] = []

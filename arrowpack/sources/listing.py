@@ -22,6 +22,7 @@ from arrowpack.sources.folders import (
 from arrowpack.sources.hub import HUB_ID
 from arrowpack.sources.records import Input, ReadOptions
 from arrowpack.sources.selection import data_files, split_of
+from arrowpack.store.folder import Folder
 from arrowpack.store.remote_io import is_http, is_url, redact
 
 
@@ -163,7 +164,7 @@ def _cached(dataset: str) -> str:
 
 
 def _root_now(root: str, path: str, beside: str) -> str:
-    """Return where `path` lies: where it was listed, by the manifest, or in this machine's cache."""
+    """Return the root that holds `path`: as listed, by the manifest, or in the Hub's cache."""
     if is_url(root):
         return root
     places = [os.path.join(beside, root), beside, os.path.join(beside, os.path.basename(root))]
@@ -185,13 +186,7 @@ def _ours(location: str) -> bool:
 
 def _write(path: str | PathLike[str], text: str) -> None:
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
-    partial = os.path.join(folder, f".{name}.{os.getpid()}")
     try:
-        os.makedirs(folder, exist_ok=True)
-        with open(partial, "w", encoding="utf-8", newline="\n") as file:
-            file.write(text + "\n")
-        os.replace(partial, os.path.join(folder, name))
+        Folder(folder).write(name, f"{text}\n".encode())
     except OSError as error:
-        if os.path.exists(partial):
-            os.remove(partial)
         raise OptionError(f"{os.fspath(path)} cannot be written ({error.strerror}).") from None

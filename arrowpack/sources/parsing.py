@@ -66,6 +66,13 @@ def _lenient_json(item: bytes) -> Any:
     try:
         return json.loads(text, parse_int=lambda n: int(n) if len(n) < 4000 else float(n))
     except json.JSONDecodeError as error:
+        if text.lstrip().startswith(("#", "//", "/*", "```")):
+            raise RecordError("a comment or a Markdown fence is not JSON. Remove it.") from None
+        if text[: error.pos + 1].rstrip("]}").rstrip().endswith(",") and text[error.pos :][:1] in (
+            "]",
+            "}",
+        ):
+            raise RecordError("JSON allows no comma before a closing bracket. Remove it.") from None
         cause = error.msg.removesuffix(" at")
         raise RecordError(
             f"not valid JSON ({cause[0].lower()}{cause[1:]} at character {error.pos + 1:,})."

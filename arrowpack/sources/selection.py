@@ -14,6 +14,7 @@ from arrowpack.sources.detect import EXTENSIONS, split_name, wants_pairs
 from arrowpack.sources.fields import quoted
 from arrowpack.sources.folders import Listing, glob_root
 from arrowpack.sources.records import Input, ReadOptions
+from arrowpack.store.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _LIKELY_NOT_DATA = re.compile(
     r"""(^|/)(\w+[._-])?(manifest|metadata|summary)\.json$
     |(^|/)(meta|info|index|config|stats|schema|croissant|dataset-metadata|tokenizer\w*)\.json$
     |(^|/)(manifest\.jsonl|metadata\.(jsonl|csv)|(requirements|checksums?|\w+sums)\.txt)$
-    |(^|/)_temporary/""",
+    |(^|/)_[^/]*/""",
     re.VERBOSE,
 )
 _SPLITS = {
@@ -49,6 +50,9 @@ def data_files(
     paths = [path for path in listing if not _NOT_DATA.search(path.lower())]
     _passed_over(where, listing.keys() - paths, "that describe the data", logging.INFO)
     chosen = [path for path in paths if not _LIKELY_NOT_DATA.search(path.lower())]
+    # A corpus converted earlier may lie among the raw files.
+    corpora = tuple(p.removesuffix(MANIFEST) for p in listing if p.endswith(f"/{MANIFEST}"))
+    chosen = [path for path in chosen if not path.startswith(corpora)]
     if not matched:
         chosen = _by_extension(chosen, options)
     if not chosen:
@@ -77,16 +81,16 @@ def named_files(files: list[Input], split: str | None, alone: bool) -> set[str]:
     if split is None or not names:
         return set(names)
     # The folders that all share say nothing about splits: /home/dev/data is not for validation.
-    shared = len(os.path.dirname(os.path.commonprefix(list(names))))
-    listing = {name[shared:]: file for name, file in names.items()}
+    shared = os.path.dirname(min(names))
+    while not max(names).startswith(os.path.join(shared, "")) and shared != os.path.dirname(shared):
+        shared = os.path.dirname(shared)
+    listing = {name.removeprefix(shared): file for name, file in names.items()}
     if not alone or (len(names) == 1 and not any(map(split_of, listing))):
         allowed = (None, split_of(split))
         return {
             f.name for path, f in listing.items() if split == "all" or split_of(path) in allowed
         }
-    return {
-        file.name for file in of_split(listing, split, next(iter(names))[:shared] or ".").values()
-    }
+    return {file.name for file in of_split(listing, split, shared or ".").values()}
 
 
 def split_of(path: str) -> str | None:

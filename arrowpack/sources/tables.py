@@ -54,6 +54,7 @@ def read_parquet(
                         content.position = _start(group) + int(share * _stored_size(group))
                     yield chunk
             count += group.num_rows
+        content.position = piece.input.size
         yield make_chunk(content.name, [], parse, [], count, count, unit="row")
 
 
@@ -126,8 +127,9 @@ def _table_file(content: Content, kind: str) -> Iterator[IO[bytes]]:
         file.seek(0)
         try:
             yield file
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (pa.ArrowException, OSError, UnicodeDecodeError, MemoryError) as error:
             cause = ascii(str(error).strip().partition("\n")[0][:200])[1:-1]
+            cause = cause or "a part of it is larger than memory"  # as a damaged length claims
             raise InputError(
                 f"{content.name}: it is cut short, damaged or not {kind} ({cause}). "
                 "Download or make the file again."

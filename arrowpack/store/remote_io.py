@@ -118,17 +118,11 @@ def open_remote(
         return io.BufferedReader(_HttpFile(url, url, headers, size, stamp))
     fs, path = filesystem(url, storage_options)
     if url.startswith("hf://datasets/"):
-        from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
         at = retry(lambda: fs.resolve_path(path), url)
-        address = hf_hub_url(
-            at.repo_id,
-            at.path_in_repo,
-            repo_type="dataset",
-            revision=at.revision,
-            endpoint=fs.endpoint,
-        )
+        file = f"{quote(at.revision or 'main', safe='')}/{quote(at.path_in_repo)}"
+        address = f"{fs.endpoint.rstrip('/')}/datasets/{at.repo_id}/resolve/{file}"
         # The Hub's listings and its downloads stamp a file differently, so only the size carries.
         return io.BufferedReader(
             _HttpFile(url, address, build_hf_headers(token=fs.token), size, "")
@@ -163,7 +157,9 @@ def _judge(fault: Exception) -> tuple[bool, str]:
             return False, words
     if isinstance(fault, FileNotFoundError):
         return False, "not found. Check the name"
-    if isinstance(fault, http.client.InvalidURL) or "header" in words.lower():
+    if isinstance(fault, http.client.InvalidURL) or (
+        type(fault) is ValueError and "header" in words
+    ):
         return False, "the address or a header is malformed"
     passing = any(
         isinstance(cause, ssl.SSLError | http.client.BadStatusLine)
@@ -227,7 +223,7 @@ class _RangedFile(_RemoteFile):
 class _Redirects(urllib.request.HTTPRedirectHandler):
     """Keep the user's headers from any other host, such as the Hub's download network."""
 
-    def redirect_request(self, req: Any, *args: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, req: Any, *args: Any) -> Any:
         new: Any = super().redirect_request(req, *args)
         if urlsplit(new.full_url)[:2] != urlsplit(req.full_url)[:2]:
             new.headers = {k: v for k, v in new.headers.items() if k in ("Range", "User-agent")}
