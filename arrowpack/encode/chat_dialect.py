@@ -14,6 +14,9 @@ QUESTION: Message = {"role": "user", "content": "Qq1"}
 ANSWER: Message = {"role": ASSISTANT, "content": "Aa1"}
 SYSTEM: Message = {"role": "system", "content": "Ss1"}
 RESULT: Message = {"role": "tool", "content": "Rr1", "name": "Ff1", "tool_call_id": "123456789"}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": "", "parameters": _SCHEMA}}]
+_SETTINGS: list[tuple[list[Message], Tools]] = [([], None), ([SYSTEM], None), ([], _TOOLS)]
 
 
 def calling(arguments: Any, **fields: str) -> Message:
@@ -26,7 +29,13 @@ class Dialect:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._needs_parts = False
-        plain = self.attempt([QUESTION, ANSWER])
+        # A template may insist on tools or on a system prompt, and then every trial has them.
+        for setting in _SETTINGS:
+            self._setting = setting
+            if "Aa1" in (plain := self.attempt([QUESTION, ANSWER])):
+                break
+        else:
+            self._setting = _SETTINGS[0]
         self._needs_parts = "Qq1" not in plain and "Qq1" in self.attempt(_as_parts([QUESTION]))
         trials = ([QUESTION, ANSWER], [SYSTEM, QUESTION, ANSWER])
         self._takes_parts = all(self.attempt(_as_parts(t)) == self.attempt(t) for t in trials)
@@ -50,8 +59,11 @@ class Dialect:
 
     def attempt(self, messages: list[Message], *, prompt: bool = False) -> str:
         """Render a trial conversation, or return nothing if the template refuses it."""
+        opening, tools = self._setting
+        if messages[0]["role"] != "system":
+            messages = opening + messages
         try:
-            return self.render(messages, prompt=prompt)
+            return self.render(messages, tools, prompt=prompt)
         except TemplateRefusal:
             return ""
 

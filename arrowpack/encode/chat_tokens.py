@@ -4,7 +4,7 @@ A token is in a span if it overlaps it. A control token that a message spells st
 """
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -139,11 +139,13 @@ class ChatTokens:
     def _encode_one(self, item: Rendered) -> tuple[Ids, list[int]]:
         if not self._tokenizer.facts.portable:
             return self._encode_by_prefixes(item)
-        text, backend, rename = item.text, self._backend, str
-        if item.disguised is not None:
+        rename: Callable[[str], str] = str
+        if item.disguised is None:
+            text, backend = item.text, self._backend
+        else:
             # The disguises change sides: this backend knows control tokens only in disguise.
             backend, rename = self._disguised_backend, self.disguise.of
-            letters = list(text)
+            letters = list(item.text)
             for token in self.disguise.control.finditer(item.disguised):
                 letters[token.start()] = rename(token[0])[0]
             text = "".join(letters)

@@ -74,7 +74,7 @@ class Completion:
         tails = tokenizer.encode_after(prompts, completions, parse_special=self._parse)
         # Some tokenizers give no token for white space.
         kept, blank = np.flatnonzero(tails.lengths), np.flatnonzero(tails.lengths == 0)
-        bodies = Ragged.of([np.concatenate((heads[i], tails[i])) for i in kept])
+        bodies = Ragged.of([np.concatenate((heads[i], tails[i])) for i in kept.tolist()])
         tokens = tokenizer.frame(bodies, self._eos_id)
         spans = np.zeros((len(kept), 2), np.uint32)
         if not self._train_prompt:

@@ -260,6 +260,17 @@ def test_templates_with_unusual_turns(template, expected):
     assert targets(template, talk("assistant:", "assistant:", "C", "D")) == expected
 
 
+def test_a_template_may_insist_on_a_system_prompt():
+    template = "{{ raise_exception('No system') if messages[0].role != 'system' }}" + REAL["phi3"]
+    messages = [{"role": "system", "content": "Be brief."}, *talk("A", "B")]
+    assert targets(template, messages) == ["B<|end|>"]
+
+
+def test_a_reply_written_around_a_tool_result_is_refused():
+    with pytest.raises(RecordError, match="cannot be proven"):
+        targets("gemma4", tool_use({"city": "Paris"}, content="Let me look."))
+
+
 def test_options_and_weights_choose_the_replies():
     messages = talk("A", "B", "C", "D", "E")
     assert targets("qwen2", messages, train_on="last") == ["D<|im_end|>"]
@@ -283,7 +294,7 @@ def test_reasoning_and_parts_of_text_render_as_in_transformers(template):
 
 
 def test_named_templates_are_chosen_by_whether_a_record_has_tools(monkeypatch):
-    named = {"default": REAL["llama3"], "tool_use": REAL["qwen2_5"]}
+    named = {"default": REAL["llama3"], "tool_use": "{{ tools|length }}" + REAL["qwen2_5"]}
     monkeypatch.setattr(auto("bytes"), "chat_template", named)
     form = Chat(Tokenizer(load_bundle(auto("bytes"))), FormatOptions(format="chat"))
     for tools in (None, TOOLS):
