@@ -4,14 +4,52 @@ Names load on first use, so importing the package loads neither torch nor transf
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from arrowpack.conversion.convert import convert
+    from arrowpack.errors import ArrowpackError
+    from arrowpack.sources.listing import write_manifest
+    from arrowpack.store.corpus import Corpus
+    from arrowpack.store.scan import scan
+    from arrowpack.store.verify import verify
+    from arrowpack.training.batch import Batch, collate
+    from arrowpack.training.best_fit import BestFitDataset
+    from arrowpack.training.blended import BlendedDataset
+    from arrowpack.training.loader import Loader
+    from arrowpack.training.packed import PackedDataset
+    from arrowpack.training.streaming import StreamingDataset
 
 _HOMES = {
     "ArrowpackError": "errors",
+    "Batch": "training.batch",
+    "BestFitDataset": "training.best_fit",
+    "BlendedDataset": "training.blended",
+    "Corpus": "store.corpus",
+    "Loader": "training.loader",
+    "PackedDataset": "training.packed",
+    "StreamingDataset": "training.streaming",
+    "collate": "training.batch",
+    "convert": "conversion.convert",
+    "scan": "store.scan",
+    "verify": "store.verify",
+    "write_manifest": "sources.listing",
 }
 
 __all__ = [
     "ArrowpackError",
+    "Batch",
+    "BestFitDataset",
+    "BlendedDataset",
+    "Corpus",
+    "Loader",
+    "PackedDataset",
+    "StreamingDataset",
+    "collate",
+    "convert",
+    "scan",
+    "verify",
+    "write_manifest",
 ]
 
 

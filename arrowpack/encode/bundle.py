@@ -20,9 +20,10 @@ from typing import Any
 import orjson
 import xxhash
 
-from arrowpack.errors import OptionError
+from arrowpack.errors import CorpusError, OptionError
 from arrowpack.store.cache import cache_folder
 from arrowpack.store.folder import Folder
+from arrowpack.store.manifest import TOKENIZER
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +68,28 @@ class Bundle:
     def from_files(cls, name: str, files: Mapping[str, bytes]) -> "Bundle":
         return cls(name, Facts(**orjson.loads(files[FACTS_FILE])), files)
 
+    @classmethod
+    def saved_in(cls, folder: Folder, identity: Mapping[str, Any]) -> "Bundle":
+        """Return the tokenizer that was saved with a corpus."""
+        try:
+            files = {name: folder.read(f"{TOKENIZER}/{name}") for name in identity["files"]}
+            return cls.from_files(identity["name"], files)
+        except (OSError, ValueError) as error:
+            raise CorpusError(
+                f"{folder.describe(TOKENIZER)}: the saved tokenizer cannot be read ({error}). "
+                "Run the same convert command again to mend it."
+            ) from error
+
+    def save_in(self, folder: Folder) -> None:
+        for name, content in self.files.items():
+            folder.write(f"{TOKENIZER}/{name}", content)
+
     def identity(self) -> dict[str, Any]:
         """Return what a manifest records of the tokenizer."""
         keys = ("vocab_size", "vocabulary", "fingerprint", "bos_id", "eos_id", "pad_id", "unk_id")
         facts = {key: getattr(self.facts, key) for key in keys}
-        return {"name": self.name, **facts, "files": sorted(self.files)}
+        files = {name: xxhash.xxh3_64_hexdigest(data) for name, data in sorted(self.files.items())}
+        return {"name": self.name, **facts, "files": files}
 
     def auto_tokenizer(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:

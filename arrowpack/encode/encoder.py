@@ -26,12 +26,15 @@ from arrowpack.encode.format import (
 from arrowpack.encode.kept import TYPES, Kept
 from arrowpack.encode.tokenizer import Tokenizer
 from arrowpack.errors import OptionError, RecordError
-from arrowpack.sources.records import Chunk
+from arrowpack.sources.reader import units_before
+from arrowpack.sources.records import Chunk, Piece, ReadOptions
 from arrowpack.store.documents import Documents, provenance
 from arrowpack.store.ragged import Ragged
 
 ON_ERROR = ("fail", "skip")
 RECORDS, REJECTED = "records", "rejected"
+# With more than this share rejected, the fault lies in the options and not in a few records.
+MOST_REJECTED = 0.9
 
 # The formats to which an option means something. The others mean something to all.
 _APPLIES_TO = {
@@ -73,6 +76,18 @@ class Outcome:
     documents: Documents
     counts: Counter[str]
     rejections: list[tuple[int, str]]  # each bad record's number and fault, in order
+
+
+def place_of(piece: Piece, reading: ReadOptions, chunk: Chunk, number: int) -> str:
+    """Name a record by its place in the whole input. This may read the input up to the piece."""
+    return f"{chunk.name}, {chunk.unit} {units_before(piece, reading) + number:,}"
+
+
+def rejection(piece: Piece, reading: ReadOptions, chunk: Chunk, outcome: Outcome) -> RecordError:
+    """Return the error for a chunk's first bad record."""
+    number, fault = outcome.rejections[0]
+    place = place_of(piece, reading, chunk, number)
+    return RecordError(f"{place}: {fault} To go on past bad records, pass --on-error skip.")
 
 
 @dataclass(frozen=True)

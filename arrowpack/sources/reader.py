@@ -44,12 +44,12 @@ def read(piece: Piece, options: ReadOptions, cursor: Any = None) -> Generator[Ch
             yield replace(empty, stored_bytes=max(0, stop - done))
 
 
-def divisible(input: Input, options: ReadOptions) -> bool:
-    """Return whether `input` can be read as pieces with byte ranges."""
+def divisible(input: Input, options: ReadOptions, *, finely: bool = False) -> bool:
+    """Return whether `input` can be read as pieces with byte ranges; `finely`, at any record."""
     if not input.location or not input.size:  # A pipe must not be opened to look.
         return False
     with _opened(input, options) as (content, kind):
-        return _divisible(content, kind, options)
+        return _divisible(content, kind, options) and not (finely and kind == "parquet")
 
 
 def units_before(piece: Piece, options: ReadOptions) -> int:

@@ -6,7 +6,10 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+if TYPE_CHECKING:
+    import polars as pl
 
 PARTIAL = ".partial"
 
@@ -47,10 +50,19 @@ class Folder:
     def size(self, name: str) -> int:
         return os.stat(self.path(name)).st_size
 
+    def open(self, name: str) -> BinaryIO:
+        return open(self.path(name), "rb")
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        with open(self.path(name), "rb") as file:
+        with self.open(name) as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
+
+    def scan_parquet(self, names: list[str]) -> "pl.LazyFrame":
+        import polars as pl
+
+        paths = [self.path(name) for name in names]
+        return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
 
     def make(self, name: str = "") -> None:
         os.makedirs(self.path(name), exist_ok=True)
@@ -93,6 +105,15 @@ class Folder:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+    def lock(self, name: str, *, wait: bool) -> contextlib.AbstractContextManager[object]:
+        """Take a lock that ends with its holder. Without `wait`, TimeoutError if it is held."""
+        from filelock import FileLock
+
+        try:
+            return FileLock(self.path(name)).acquire(blocking=wait)
+        except NotImplementedError:  # Some cluster file systems are mounted without locks.
+            return contextlib.nullcontext()
 
     def remove(self, name: str) -> None:
         """Remove a file or a subfolder, if it is there."""

@@ -1,0 +1,88 @@
+"""Choose a command, run it, and turn a user's error into a message and an exit status."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from arrowpack.errors import ArrowpackError
+
+# Each command's module has `configure(parser)` and `run(args)`. Only the chosen one is imported.
+COMMANDS = {
+    "convert": ("convert", "tokenize files into a corpus"),
+    "manifest": ("manifest", "list the data files of a folder or a downloaded dataset"),
+    "import": ("import_", "bring Megatron or flat token files into a corpus"),
+    "export": ("export", "write a corpus as Megatron or flat token files"),
+    "verify": ("verify", "check every byte of a corpus"),
+    "stats": ("stats", "count a corpus's documents, tokens and lengths"),
+    "show": ("show", "decode a document, or the batch of any step"),
+    "plan": ("plan", "show what a recipe will read, stage by stage"),
+    "preprocess": ("preprocess", "write Megatron files, with PackTron's flags"),
+    "pack-pairs": ("pack_pairs", "join short source and target lines into longer ones"),
+}
+# Messages quote users' files, whose control characters must not drive the terminal.
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="arrowpack", description="From raw text to batches for language-model training."
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = import_module(f"arrowpack.cli.{module_name}")
+            command.description = module.__doc__
+            module.configure(command)
+    args = parser.parse_args(argv)
+    if vars(args).pop("version"):
+        from importlib.metadata import version
+
+        print(f"arrowpack {version('arrowpack')}")
+        return 0
+    if not argv:
+        parser.print_help(sys.stderr)
+        return 2
+
+    logger, handler = logging.getLogger("arrowpack"), _Terminal()
+    logger.addHandler(handler)
+    logging.getLogger(_SUMMARY).setLevel(logging.INFO)
+    try:
+        module.run(args)
+        sys.stdout.flush()
+    except ArrowpackError as error:
+        print(_printable(f"error: {error}"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+_SUMMARY = "arrowpack.summary"
+
+
+class _Terminal(logging.Handler):
+    """Summaries are results, and go to standard output. Warnings go to standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == _SUMMARY:
+            print(_printable(record.getMessage()))
+        elif record.levelno >= logging.WARNING:
+            print(_printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+
+
+def _printable(text: str) -> str:
+    escaped = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return escaped.encode(errors="backslashreplace").decode()

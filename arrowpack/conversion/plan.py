@@ -1,0 +1,136 @@
+"""A run's plan: which pieces of which inputs make each task.
+
+It is frozen in the output folder before any work starts, and no executor or worker count enters
+it. When the run is sealed the same file gains every task's receipt, which is what lets a later
+command recognise its inputs and mend a single shard.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypedDict
+
+import orjson
+
+from arrowpack.errors import CorpusError
+from arrowpack.sources.records import Input
+from arrowpack.store.folder import Folder
+from arrowpack.store.manifest import WORK, Shard
+
+# A piece: the number of an input, and a range of its bytes (None: to the end).
+Task = list[tuple[int, int, int | None]]
+
+RUN_FILE = re.compile(r"_run-(\d+)\.json")
+_BYTES_A_TOKEN = 3  # of text; low, so that most tasks give one shard
+_COMPRESSION_RATIO = 3
+_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet")
+# Unless that makes them tiny, there are enough tasks to keep a large machine busy.
+_ENOUGH_TASKS, _SMALLEST_TASK = 128, 64 << 20
+
+
+class Seen(TypedDict):
+    """An input as a task found it."""
+
+    name: str
+    location: str
+    size: int
+    stamp: str
+    units: int  # lines or rows in the task's piece
+
+
+class Receipt(TypedDict):
+    """Written after a task's last shard: the proof that it finished, and on what."""
+
+    inputs: list[Seen]
+    shards: list[Shard]
+    counts: dict[str, int]
+    engine: str
+    rejections: list[tuple[int, str, int, str]]  # piece, unit, number in the piece, and fault
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    run: int  # 0, and one more for each append
+    id: str  # hash of the settings and the inputs' names
+    settings: dict[str, Any]
+    given: list[str]  # the inputs as the user named them
+    tokenizer: dict[str, Any]
+    columns: list[str]
+    kept: list[tuple[str, str, str]]  # name, key, type
+    inputs: list[str]  # their file names, which do not change when they are moved
+    tasks: list[Task]
+    receipts: list[Receipt] | None = None  # once sealed
+
+    @property
+    def file(self) -> str:
+        return f"_run-{self.run:03}.json"
+
+    @property
+    def work(self) -> str:
+        return f"{WORK}-{self.id}"
+
+    @property
+    def shard_prefix(self) -> str:
+        return f"part-{self.run:03}-"
+
+    def write(self, folder: Folder, *, exclusive: bool = False) -> None:
+        folder.write(self.file, orjson.dumps(self), exclusive=exclusive)
+
+
+def receipt_file(work: str, task: int) -> str:
+    return f"{work}/receipt-{task}.json"
+
+
+def read_plans(folder: Folder) -> list[Plan]:
+    numbered = [(int(m[1]), m[0]) for m in map(RUN_FILE.fullmatch, folder.names()) if m]
+    plans = []
+    for expected, (run, name) in enumerate(sorted(numbered)):
+        try:
+            plans.append(Plan(**orjson.loads(folder.read(name))))
+            if run != expected or not plans[-1].id.isalnum():
+                raise ValueError("it does not follow from the runs before it")
+        except (ValueError, TypeError, AttributeError) as error:
+            raise CorpusError(
+                f"{folder.describe(name)}: not a sound plan ({error}). "
+                "Restore it from a copy, or convert again with --overwrite."
+            ) from None
+    return plans
+
+
+def file_name(input: Input) -> str:
+    return as_unicode(os.path.basename(input.name))
+
+
+def as_unicode(path: str) -> str:
+    """Return a path in a form that JSON can hold, though its bytes may not be UTF-8."""
+    return path.encode(errors="backslashreplace").decode()
+
+
+def make_tasks(
+    inputs: Sequence[Input], shard_tokens: int, divisible: Callable[[Input], bool]
+) -> list[Task]:
+    """Group small inputs and divide large ones, in order, into tasks of about a shard each."""
+    weights = [
+        input.size * (_COMPRESSION_RATIO if input.name.lower().endswith(_COMPRESSED) else 1)
+        for input in inputs
+    ]
+    target = min(shard_tokens * _BYTES_A_TOKEN, max(sum(weights) // _ENOUGH_TASKS, _SMALLEST_TASK))
+    target = max(target, 4096)
+    tasks: list[Task] = []
+    room = -1
+    for index, (input, weight) in enumerate(zip(inputs, weights, strict=True)):
+        if weight > target * 3 // 2 and divisible(input):
+            count = -(-weight // target)
+            cuts = [input.size * k // count for k in range(count)]
+            tasks += [[(index, start, stop)] for start, stop in pairwise(cuts)]
+            tasks.append([(index, cuts[-1], None)])
+            room = -1
+            continue
+        if weight > room:
+            tasks.append([])
+            room = max(target, weight)
+        tasks[-1].append((index, 0, None))
+        room -= weight
+    return tasks

@@ -1,0 +1,136 @@
+"""What the user asked for, checked, and the plan and jobs that follow from it."""
+
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from typing import Any
+
+import orjson
+import xxhash
+
+from arrowpack.conversion.plan import Plan, file_name, make_tasks
+from arrowpack.conversion.task import Job
+from arrowpack.encode.encoder import Encoder, rejection
+from arrowpack.encode.kept import Kept, with_types
+from arrowpack.errors import RecordError
+from arrowpack.sources.reader import divisible, read
+from arrowpack.sources.records import Chunk, Input, Piece, ReadOptions, Record
+from arrowpack.store.folder import Folder
+
+_SAMPLE_INPUTS, _SAMPLE_RECORDS = 8, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    folder: Folder
+    given: list[str]
+    inputs: list[Input]
+    encoder: Encoder  # its kept columns may still lack their types
+    reading: ReadOptions
+    on_error: str
+    max_documents: int | None
+    shard_tokens: int
+    compression: str
+    append: bool
+    overwrite: bool
+    process_index: int
+    process_count: int
+    # Inputs that cannot be told from others of the same name make a run that matches no other.
+    _nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
+    _begun: dict[int, tuple[Chunk, Iterator[Chunk]]] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that finished work is tied to, beside its inputs, under the names of the options."""
+        reading = ("file_type", "text_unit", "encoding", "delimiter")
+        return {
+            "tokenizer": self.encoder.bundle.facts.fingerprint,
+            **asdict(self.encoder.options),
+            "keep": [[kept.name, kept.key, kept.type] for kept in self.encoder.kept],
+            **{name: getattr(self.reading, name) for name in reading},
+            "engine": self.encoder.engine,
+            "max_documents": self.max_documents,
+            "shard_tokens": self.shard_tokens,
+            "compression": self.compression,
+        }
+
+    def plan_id(self, inputs: Sequence[Input]) -> str:
+        nonce = "" if all(input.stamp for input in inputs) else self._nonce
+        facts = [self.settings, list(map(file_name, inputs)), nonce]
+        return xxhash.xxh3_64_hexdigest(orjson.dumps(facts))
+
+    def plan(self, inputs: Sequence[Input], earlier: Sequence[Plan]) -> Plan:
+        """Plan the run that follows `earlier`. The commonest mistakes are raised before that."""
+        if earlier:
+            kept = [Kept(*column) for column in earlier[0].kept]
+        else:
+            untyped = any(column.type is None for column in self.encoder.kept)
+            kept = with_types(self.encoder.kept, self._sample(inputs) if untyped else [])
+        self._try_first_records(inputs[0], self.encoder.keeping(kept))
+        if self.max_documents is None:
+            tasks = make_tasks(inputs, self.shard_tokens, lambda i: divisible(i, self.reading))
+        else:
+            tasks = [[(index, 0, None) for index in range(len(inputs))]]
+        return Plan(
+            run=len(earlier),
+            id=self.plan_id(inputs),
+            settings=self.settings,
+            given=self.given,
+            tokenizer=self.encoder.bundle.identity(),
+            columns=list(self.encoder.format.columns),
+            kept=[(column.name, column.key, str(column.type)) for column in kept],
+            inputs=list(map(file_name, inputs)),
+            tasks=tasks,
+        )
+
+    def job(self, plan: Plan, task: int, inputs: Mapping[int, Input]) -> Job:
+        pieces = [Piece(inputs[index], start, stop) for index, start, stop in plan.tasks[task]]
+        begun = {i: self._begun.get(id(piece.input)) for i, piece in enumerate(pieces)}
+        return Job(
+            folder=self.folder,
+            work=plan.work,
+            run=plan.run,
+            task=task,
+            shard_prefix=plan.shard_prefix,
+            pieces=pieces,
+            encoder=self.encoder.keeping([Kept(*column) for column in plan.kept]),
+            reading=self.reading,
+            on_error=self.on_error,
+            max_documents=self.max_documents,
+            shard_tokens=self.shard_tokens,
+            compression=self.compression,
+            begun={i: chain([found[0]], found[1]) for i, found in begun.items() if found},
+        )
+
+    def _first_chunk(self, input: Input) -> Chunk:
+        if input.stamp:
+            with closing(read(Piece(input), self.reading)) as chunks:
+                return next(chunks)
+        if id(input) not in self._begun:
+            chunks = read(Piece(input), self.reading)
+            self._begun[id(input)] = next(chunks), chunks
+        return self._begun[id(input)][0]
+
+    def _sample(self, inputs: Sequence[Input]) -> list[Record]:
+        records = []
+        for input in inputs[:: -(-len(inputs) // _SAMPLE_INPUTS)]:
+            chunk = self._first_chunk(input)
+            for item in chunk.items[:_SAMPLE_RECORDS]:
+                with suppress(RecordError):
+                    records.append(chunk.parse(item)[0])
+        return records
+
+    def _try_first_records(self, input: Input, encoder: Encoder) -> None:
+        """Meet a wrong key or format now, before the output is created or overwritten."""
+        if self.on_error == "skip" and not self.overwrite:
+            return
+        chunk = self._first_chunk(input)
+        count = 1 if self.on_error == "fail" else _SAMPLE_RECORDS
+        trial = chunk.take(slice(count))
+        if self.on_error == "fail" and sum(trial.sizes) > 1 << 20 and not self.overwrite:
+            return  # Encoding a whole book twice would cost more than the early warning saves.
+        outcome = encoder.encode(trial)
+        if trial.items and len(outcome.rejections) == len(trial.items):
+            raise rejection(Piece(input), self.reading, trial, outcome)

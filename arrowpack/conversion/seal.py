@@ -1,0 +1,125 @@
+"""Sealing: from every task's receipt to the manifest.
+
+Whichever process finds all receipts present seals. Several may do so at once, since they write the
+same bytes, and a seal that was cut short is completed by the next run.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import orjson
+
+from arrowpack.conversion.plan import Plan, Receipt
+from arrowpack.encode.encoder import MOST_REJECTED, RECORDS, REJECTED
+from arrowpack.errors import CorpusError, InputError
+from arrowpack.store.content_hash import combine
+from arrowpack.store.folder import Folder
+from arrowpack.store.layout import checked_footer
+from arrowpack.store.manifest import Manifest
+from arrowpack.store.ragged import TOKENS
+
+
+def rejections_file(run: int) -> str:
+    return f"_rejected-{run:03}.jsonl"
+
+
+def seal_run(folder: Folder, plan: Plan, receipts: list[Receipt]) -> Plan:
+    """Check a run's work, and record it in the run's file."""
+    bases: Counter[int] = Counter()  # of each input, the lines in the pieces so far
+    sizes: dict[int, int] = {}
+    rejections = []
+    for task, receipt in zip(plan.tasks, receipts, strict=True):
+        for shard in receipt["shards"]:
+            checked_footer(folder, shard)
+            shard["record_base"] = bases[task[0][0]]
+        for piece, unit, number, fault in receipt["rejections"]:
+            place = {"file": receipt["inputs"][piece]["name"], "unit": unit}
+            rejections.append(place | {"line": bases[task[piece][0]] + number, "reason": fault})
+        for (index, _, _), seen in zip(task, receipt["inputs"], strict=True):
+            bases[index] += seen["units"]
+            if sizes.setdefault(index, seen["size"]) != seen["size"]:
+                raise CorpusError(
+                    f"{seen['name']}: it changed while its parts were converted. "
+                    "Run the same command again, on every process."
+                )
+    if plan.receipts is None:
+        _refuse_if_useless(folder, plan, receipts, rejections)
+        if rejections:
+            lines = b"".join(orjson.dumps(entry) + b"\n" for entry in rejections)
+            folder.write(rejections_file(plan.run), lines)
+    listed = {shard["name"] for receipt in receipts for shard in receipt["shards"]}
+    for name in folder.names():
+        if name.startswith(plan.shard_prefix) and name.endswith(".parquet") and name not in listed:
+            folder.remove(name)  # from a task that was redone on a changed input
+    sealed = replace(plan, receipts=[{**receipt, "rejections": []} for receipt in receipts])
+    sealed.write(folder)
+    return sealed
+
+
+def discard_run(folder: Folder, plan: Plan) -> None:
+    """Remove all that an unsealed run has written."""
+    folder.remove(plan.work)
+    for name in folder.names():
+        if name.startswith(plan.shard_prefix) and name.endswith(".parquet"):
+            folder.remove(name)
+    folder.remove(plan.file)
+
+
+def _refuse_if_useless(
+    folder: Folder, plan: Plan, receipts: list[Receipt], rejections: list[dict[str, Any]]
+) -> None:
+    counts = _counts(receipts)
+    records, rejected = counts.pop(RECORDS, 0), counts.get(REJECTED, 0)
+    if rejected > MOST_REJECTED * records:
+        first = rejections[0]
+        fault = (
+            f"{rejected:,} of {records:,} records were rejected, which is too many to skip. The "
+            f"first is {first['file']}, {first['unit']} {first['line']:,}: {first['reason']}"
+        )
+    elif not any(receipt["shards"] for receipt in receipts):
+        why = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+        fault = (
+            f"{', '.join(plan.given)}: no documents, from {records:,} records"
+            f"{f' ({why})' if why else ''}. Check the inputs, --format and --text-key."
+        )
+    else:
+        return
+    discard_run(folder, plan)
+    raise InputError(fault)
+
+
+def _counts(receipts: Sequence[Receipt]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for receipt in receipts:
+        total.update(receipt["counts"])
+    return dict(sorted(total.items()))
+
+
+def manifest_of(plans: Sequence[Plan]) -> Manifest:
+    """Return the manifest of a folder's sealed runs."""
+    shards = [s for plan in plans for receipt in plan.receipts or () for s in receipt["shards"]]
+    runs = [
+        {
+            "inputs": plan.given,
+            "files": len(plan.inputs),
+            "listed_in": plan.file,
+            "engine": ", ".join(sorted({receipt["engine"] for receipt in plan.receipts or ()})),
+            "counts": _counts(plan.receipts or ()),
+        }
+        for plan in plans
+    ]
+    options = plans[0].settings | {"keep": [list(column) for column in plans[0].kept]}
+    del options["tokenizer"]
+    return Manifest(
+        documents=sum(shard["documents"] for shard in shards),
+        tokens=sum(shard["values"][TOKENS] for shard in shards),
+        fingerprint=combine((shard["content"], shard["documents"]) for shard in shards),
+        columns=plans[0].columns,
+        compression=options["compression"],
+        tokenizer=plans[0].tokenizer,
+        options=options,
+        runs=runs,
+        shards=shards,
+    )

@@ -1,0 +1,111 @@
+"""Widening spans into a batch: the only copy of a token, and the only place where labels are made.
+
+Boundaries come from spans and targets from positions, never from a token's value.
+"""
+
+import numpy as np
+
+from arrowpack.kernels.jit import Ints, kernel, load_u32
+
+IGNORE = -100
+
+# A span: where its tokens lie, how many, and where they start in their document; where the
+# document's trained spans lie and how many numbers they have (ALL_TRAINED: it has none, and every
+# token is trained); whether it continues the sequence before it; and its document's number.
+ADDRESS, LENGTH, START, MASK_ADDRESS, MASK_LENGTH, JOINED, DOCUMENT = range(7)
+SPAN_FIELDS = 7
+ALL_TRAINED = -1
+
+# A row: its range of spans, the id with which it is padded, its source in a blend (-1: filler),
+# and for the targets of pairs the id with which the decoder starts.
+FIRST, STOP, PAD, SOURCE, START_ID = range(5)
+ROW_FIELDS = 5
+
+
+@kernel
+def _ignore(labels: Ints, start: int, stop: int) -> int:
+    for i in range(start, stop):
+        labels[i] = IGNORE
+    return max(stop - start, 0)
+
+
+@kernel
+def _is_trained(spans: Ints, s: int, place: int) -> bool:
+    """Whether the token at `place` in span `s` is a target."""
+    if place == 0 and not spans[s, JOINED]:
+        return False
+    place += spans[s, START]
+    mask = spans[s, MASK_ADDRESS]
+    for k in range(0, spans[s, MASK_LENGTH] - 1, 2):
+        if load_u32(mask, k) <= place < load_u32(mask, k + 1):
+            return True
+    return spans[s, MASK_LENGTH] == ALL_TRAINED
+
+
+@kernel
+def _mask(spans: Ints, s: int, labels: Ints) -> int:
+    """Ignore what the span's document does not train, and return how many tokens that is."""
+    mask, start, count = spans[s, MASK_ADDRESS], spans[s, START], len(labels)
+    ignored = done = 0
+    for k in range(0, spans[s, MASK_LENGTH] - 1, 2):
+        ignored += _ignore(labels, done, min(load_u32(mask, k) - start, count))
+        done = max(done, load_u32(mask, k + 1) - start)
+    return ignored + _ignore(labels, done, count)
+
+
+@kernel
+def gather(spans: Ints, rows: Ints, first_row: int, out: Ints) -> int:
+    """Fill out[0:4] with input ids, labels, shifted labels and positions; count the targets.
+
+    A token one past the row's end is only the last position's target. Padding is a sequence of its
+    own, with no targets.
+    """
+    seq_len = out.shape[2]
+    targets = 0
+    for r in range(out.shape[1]):
+        row = first_row + r
+        ids, labels, shifted, positions = out[0, r], out[1, r], out[2, r], out[3, r]
+        at = position = 0
+        beyond = IGNORE
+        for s in range(rows[row, FIRST], rows[row, STOP]):
+            address = spans[s, ADDRESS]
+            count = min(spans[s, LENGTH], seq_len - at)
+            if not spans[s, JOINED]:
+                position = 0
+            some_ids, some_labels = ids[at : at + count], labels[at : at + count]
+            some_positions = positions[at : at + count]
+            for i in range(count):
+                token = load_u32(address, i)
+                some_ids[i] = token
+                some_labels[i] = token
+                some_positions[i] = position + i
+            targets += count
+            if spans[s, MASK_LENGTH] != ALL_TRAINED:
+                targets -= _mask(spans, s, some_labels)
+            if count > 0 and position == 0 and labels[at] != IGNORE:
+                labels[at] = IGNORE
+                targets -= 1
+            at, position = at + count, position + count
+            if count < spans[s, LENGTH]:
+                if _is_trained(spans, s, count):
+                    beyond = load_u32(address, count)
+                    targets += 1
+                break
+        for i in range(at, seq_len):
+            ids[i], labels[i], positions[i] = rows[row, PAD], IGNORE, i - at
+        later = labels[1:]
+        for i in range(seq_len - 1):
+            shifted[i] = later[i]
+        shifted[seq_len - 1] = beyond
+    return targets
+
+
+@kernel
+def trains_within(addresses: Ints, counts: Ints, limit: int) -> Ints:
+    """Return 1 for each list of trained spans that has a target in its first `limit` tokens."""
+    found = np.zeros(len(addresses), np.int64)
+    for i in range(len(addresses)):
+        for k in range(0, counts[i] - 1, 2):
+            if max(load_u32(addresses[i], k), 1) < min(load_u32(addresses[i], k + 1), limit):
+                found[i] = 1
+    return found

@@ -1,0 +1,183 @@
+"""`Corpus`: stored documents by number. Opening one reads its manifest and no shard."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.errors import CorpusError, OptionError, position, whole
+from arrowpack.store.cache import cache_folder
+from arrowpack.store.folder import Folder, open_folder
+from arrowpack.store.layout import check_size, unreadable
+from arrowpack.store.manifest import Manifest, Shard, read_manifest
+from arrowpack.store.ragged import TOKENS
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from arrowpack.store.store import Store
+    from arrowpack.store.view import View
+
+# Every shard's size is checked when it is first read. Up to this many are checked on opening too:
+# thousands of ranks that each asked after every shard would swamp a file server.
+_SIZES_ON_OPENING = 1024
+
+
+class Corpus:
+    """A folder written by `convert`, local or by URL, or the prefix of a Megatron `.bin`/`.idx`.
+
+    `cache_dir` is where compressed shards are unpacked for training. For a URL it turns on a cache
+    of fetched tokens, of at most `cache_size` bytes. `storage_options` go to fsspec.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int = 10 << 30,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise OptionError(f"A corpus is opened by its path or URL, not by {path!r}.")
+        self._folder = open_folder(path, storage_options)
+        self._cache = None if cache_dir is None else Folder(cache_dir)
+        self._cache_size = whole("cache_size", cache_size, 1)
+        self._manifest: Manifest | None = None
+        if prefix := _megatron_prefix(self._folder):
+            from arrowpack.store.megatron import MegatronStore
+            from arrowpack.store.view import View
+
+            self._view = View(MegatronStore(prefix))
+        else:
+            self._manifest = read_manifest(self._folder)
+            _check_shards_are_there(self._folder, self._manifest.shards)
+
+    @cached_property
+    def _view(self) -> "View":
+        # Views need numba, which a program that only converts or scans should not wait for.
+        from arrowpack.store.view import View
+
+        return View(self._open_store())
+
+    def _open_store(self) -> "Store":
+        from arrowpack.store.mapped import MappedStore
+
+        folder, manifest = self._folder, self._manifest
+        assert manifest is not None
+        if manifest.compression != "none":
+            from arrowpack.store.unpack import Unpacker
+
+            cache = self._cache or Folder(cache_folder("unpacked"))
+            unpacker = Unpacker(folder, cache, tuple(manifest.columns))
+            return MappedStore(folder.name, manifest, unpacker)
+        if folder.local:
+            return MappedStore(folder.name, manifest, _InPlace(folder))
+        from arrowpack.store.remote_store import RemoteStore
+
+        return RemoteStore(folder, manifest, self._cache, self._cache_size)
+
+    @property
+    def _sizes(self) -> "View | Manifest":
+        return self._view if "_view" in vars(self) or not self._manifest else self._manifest
+
+    def __len__(self) -> int:
+        return self._sizes.documents
+
+    @property
+    def num_tokens(self) -> int:
+        return self._sizes.tokens
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What became of the records that were converted: "records", "empty", "rejected", ..."""
+        runs = self._manifest.runs if self._manifest else []
+        return dict(sum((Counter(run["counts"]) for run in runs), Counter()))
+
+    def __getitem__(self, index: int) -> pa.UInt32Array:
+        """Return a document's ids, as a view of the mapped file."""
+        return read_document(self._view, position("document", index, len(self)))
+
+    def __iter__(self) -> Iterator[pa.UInt32Array]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Corpus {self._folder.name}: {len(self):,} documents, {self.num_tokens:,} tokens>"
+
+    def split(self, *shares: float) -> tuple["Corpus", ...]:
+        """Divide the documents by share, as in `split(98, 2)`. No seed enters."""
+        from arrowpack.store.split import split
+
+        return tuple(with_view(self, part) for part in split(self._view, shares))
+
+    def filter(self, predicate: "pl.Expr") -> "Corpus":
+        """Return the documents for which a polars expression over `scan`'s columns is true."""
+        from arrowpack.store.scan import matching
+
+        return with_view(self, matching(self, predicate))
+
+
+def view_of(corpus: Corpus) -> "View":
+    if not isinstance(corpus, Corpus):
+        raise OptionError(f"This needs a Corpus, not {corpus!r}. Open one with ap.Corpus(path).")
+    return corpus._view
+
+
+def with_view(corpus: Corpus, view: "View") -> Corpus:
+    part = copy.copy(corpus)
+    part._view = view
+    return part
+
+
+def parquet_of(corpus: Corpus) -> tuple[Folder, Manifest]:
+    """Return the folder and manifest of a corpus that is stored as Parquet."""
+    if corpus._manifest is None:
+        raise CorpusError(
+            f"{corpus._folder.name}: this needs Parquet, and these are Megatron files. "
+            "Bring them in with `arrowpack import`."
+        )
+    return corpus._folder, corpus._manifest
+
+
+def read_document(view: "View", document: int, column: str = TOKENS) -> pa.UInt32Array:
+    documents = np.array([document], np.int64)
+    lengths = view.lengths(documents, column)
+    fetched = view.fetch(documents, np.zeros(1, np.int64), lengths, column)
+    buffer = pa.foreign_buffer(int(fetched.addresses[0]), 4 * int(lengths[0]), fetched.owner)
+    return pa.Array.from_buffers(pa.uint32(), int(lengths[0]), [None, buffer])
+
+
+@dataclass(frozen=True)
+class _InPlace:
+    folder: Folder
+
+    def __call__(self, shard: Shard) -> tuple[Folder, Shard]:
+        return self.folder, shard
+
+
+def _megatron_prefix(folder: Folder) -> str | None:
+    if not folder.local or os.path.isdir(folder.location):
+        return None
+    stem, extension = os.path.splitext(folder.location)
+    for prefix in (folder.location, stem) if extension in (".bin", ".idx") else (folder.location,):
+        if os.path.isfile(prefix + ".idx") or os.path.isfile(prefix + ".bin"):
+            return prefix
+    return None
+
+
+def _check_shards_are_there(folder: Folder, shards: list[Shard]) -> None:
+    names = set(folder.names())
+    for index, shard in enumerate(shards):
+        try:
+            if shard["name"] not in names:
+                raise FileNotFoundError
+            if folder.local and index < _SIZES_ON_OPENING:
+                check_size(folder, shard, folder.size(shard["name"]))
+        except OSError as error:
+            raise unreadable(folder, shard, error) from None

@@ -1,0 +1,43 @@
+"""The store of documents that are already in memory: a stream's buffer, in any order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from arrowpack.kernels.ranges import locate
+from arrowpack.store.documents import Documents
+from arrowpack.store.ragged import TOKENS, Ints, running_total
+from arrowpack.store.store import Fetched
+
+
+class MemoryStore:
+    """Document `i` is number `order[i]` of the parts taken together. No token is copied."""
+
+    name = "the stream"
+    fingerprint = ""
+    read_ahead = 1 << 21
+
+    def __init__(self, parts: Sequence[Documents], order: Ints, tokenizer: dict[str, Any]) -> None:
+        self.tokenizer: dict[str, Any] | None = tokenizer
+        self.columns = tuple(parts[0].columns)
+        self._values, self._addresses, self._starts = [], {}, {}
+        for name in self.columns:
+            columns = [part.columns[name] for part in parts]
+            values = [np.ascontiguousarray(column.values) for column in columns]
+            places = [
+                v.ctypes.data + 4 * c.offsets[:-1] for v, c in zip(values, columns, strict=True)
+            ]
+            self._values += values
+            self._addresses[name] = np.concatenate(places)[order]
+            self._starts[name] = running_total(np.concatenate([c.lengths for c in columns])[order])
+        self.documents, self.tokens = len(order), int(self._starts[TOKENS][-1])
+
+    def starts(self, documents: Ints, column: str = TOKENS) -> Ints:
+        return self._starts[column][documents]
+
+    def documents_at(self, positions: Ints) -> Ints:
+        return locate(self._starts[TOKENS], positions)
+
+    def fetch(self, documents: Ints, starts: Ints, lengths: Ints, column: str = TOKENS) -> Fetched:
+        return Fetched(self._addresses[column][documents] + 4 * starts, self._values)

@@ -1,0 +1,79 @@
+"""A corpus as a polars query over the very files that train."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from arrowpack.errors import OptionError
+from arrowpack.store.corpus import Corpus, parquet_of, view_of
+from arrowpack.store.documents import RECORD
+from arrowpack.store.layout import checked_footer
+from arrowpack.store.ragged import OFFSET_OF, TARGETS, TRAINED
+from arrowpack.store.schema import DOCUMENT, INTERNAL
+from arrowpack.store.view import View
+
+
+def scan(
+    corpus: Corpus | str | os.PathLike[str],
+    *,
+    provenance: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> pl.LazyFrame:
+    """Return a row for each document, in order: input_ids, offset, num_tokens and kept columns.
+
+    `provenance` adds `_document` (its number in the whole stored corpus), `_file` and `_record`
+    (its input, and its line or row there) and `_bytes` (the size of its text).
+    """
+    if not isinstance(corpus, Corpus):
+        corpus = Corpus(corpus, storage_options=storage_options)
+    folder, manifest = parquet_of(corpus)
+    for shard in manifest.shards:
+        checked_footer(folder, shard)
+    frame = folder.scan_parquet([shard["name"] for shard in manifest.shards])
+    if provenance or len(corpus) < manifest.documents:
+        frame = frame.with_row_index(DOCUMENT).with_columns(pl.col(DOCUMENT).cast(pl.Int64))
+    if len(corpus) < manifest.documents:
+        firsts, stops = view_of(corpus).stripes()
+        frame = frame.filter(pl.col(DOCUMENT) < _stepwise(np.r_[-1, firsts], np.r_[0, stops]))
+    if not provenance:
+        return frame.drop(DOCUMENT, *INTERNAL, strict=False)
+    bases = np.array([shard["record_base"] for shard in manifest.shards])
+    if bases.any():
+        frame = frame.with_columns(pl.col(RECORD) + _stepwise(manifest.bounds()[0][:-1], bases))
+    return frame.drop(OFFSET_OF[TRAINED], OFFSET_OF[TARGETS], strict=False)
+
+
+def _stepwise(firsts: np.ndarray, values: np.ndarray) -> pl.Expr:
+    """For each document, the value that goes with the last of `firsts` at or before it."""
+
+    def look_up(documents: pl.Series) -> pl.Series:
+        return pl.Series(values[np.searchsorted(firsts, documents.to_numpy(), "right") - 1])
+
+    return pl.col(DOCUMENT).map_batches(look_up, pl.Int64, is_elementwise=True)
+
+
+def matching(corpus: Corpus, predicate: pl.Expr) -> View:
+    """Return the view of the documents that satisfy `predicate`, in one pass over its columns."""
+    if not isinstance(predicate, pl.Expr):
+        raise OptionError(
+            f'filter takes a polars expression, as in pl.col("source") == "books", not {predicate!r}.'
+        )
+    view, frame = view_of(corpus), scan(corpus, provenance=True)
+    try:
+        query = frame.with_columns(predicate.alias("_keep")).select(pl.col("_keep"))
+        keep = query.collect(engine="streaming").to_series()
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).partition("\n")[0]
+        columns = ", ".join(frame.collect_schema().names())
+        raise OptionError(
+            f"{view.store.name}: the filter failed ({cause}). Its columns are {columns}."
+        ) from None
+    if keep.dtype != pl.Boolean:
+        raise OptionError(f"The filter {predicate} gives {keep.dtype}, not true or false.")
+    edges = np.flatnonzero(np.diff(keep.fill_null(False).to_numpy(), prepend=False, append=False))
+    if not len(edges):
+        raise OptionError(f"{view.store.name}: no document satisfies {predicate}.")
+    return view.select(edges[::2].copy(), edges[1::2].copy())

@@ -1,0 +1,39 @@
+"""What training asks of stored documents, wherever they lie and in whatever file format.
+
+Documents are numbered over the whole store. Callers pass numbers that are in range.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from arrowpack.store.ragged import TOKENS, Ints
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """Spans of uint32 in memory. Their addresses hold for as long as `owner` lives."""
+
+    addresses: Ints
+    owner: Any
+
+
+class Store(Protocol):
+    """Can be pickled, and called from several threads."""
+
+    name: str
+    documents: int
+    tokens: int
+    fingerprint: str
+    columns: tuple[str, ...]  # the ragged ones
+    tokenizer: dict[str, Any] | None  # its identity, as in the manifest
+    # The most tokens worth fetching in one go. It bounds memory where fetching copies.
+    read_ahead: int
+
+    def starts(self, documents: Ints, column: str = TOKENS) -> Ints:
+        """Return where each document starts in a column. One past the last gives the total."""
+
+    def documents_at(self, positions: Ints) -> Ints:
+        """Return the document that holds each token."""
+
+    def fetch(self, documents: Ints, starts: Ints, lengths: Ints, column: str = TOKENS) -> Fetched:
+        """Bring a span of each document into memory, so that reading it will not wait."""

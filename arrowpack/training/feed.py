@@ -1,0 +1,62 @@
+"""What a loader reads: one rank's rows, in blocks of many batches.
+
+Finding spans costs about the same for one batch as for a hundred, so blocks start at one batch,
+for a quick start, and grow.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arrowpack.training.dataset import SampleDataset, longest_side
+from arrowpack.training.rows import Rows, with_filler
+
+# This also bounds the maps that a block keeps open.
+_MOST_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Block:
+    rows: Rows  # a whole number of batches
+    samples: int  # how many samples of the run they stand for, over all ranks; less with filler
+    # For a stream: its lanes' states once some of these rows have been taken.
+    lanes_after: Callable[[int], dict[int, Any]] | None = None
+
+
+def block_sizes(batches: int | None, batch_size: int, rows: int) -> Iterator[int]:
+    """Yield growing numbers of batches, `batches` in all, each of about `rows` rows at most."""
+    size, most = 1, max(min(rows, _MOST_ROWS) // batch_size, 1)
+    while batches is None or batches > 0:
+        yield size if batches is None else min(size, batches)
+        batches = None if batches is None else batches - size
+        size = min(4 * size, most)
+
+
+def stored_blocks(
+    dataset: SampleDataset,
+    *,
+    rank: int,
+    world_size: int,
+    batch_size: int,
+    consumed: int,
+    batches: int,
+    stop: int | None,
+) -> Generator[Block, None, None]:
+    """Yield a rank's contiguous slice of each step. With `stop`, samples from there are filler."""
+    step = world_size * batch_size
+    within = rank * batch_size + np.arange(batch_size)
+    rows_ahead = dataset._read_ahead // longest_side(dataset.seq_len)
+    for count in block_sizes(batches, batch_size, rows_ahead):
+        samples = (consumed + step * np.arange(count)[:, None] + within).ravel()
+        if stop is None:
+            yield Block(dataset._rows(samples), count * step)
+        else:
+            real = samples[samples < stop]
+            # Filler takes its shape and its padding from some real sample.
+            rows = dataset._rows(real if len(real) else np.array([stop - 1]), one_pass=True)
+            yield Block(
+                with_filler(rows, len(real), len(samples)), min(count * step, stop - consumed)
+            )
+        consumed += count * step
