@@ -79,8 +79,10 @@ class Corpus:
             return MappedStore(folder.name, manifest, unpacker)
         if folder.local:
             return MappedStore(folder.name, manifest, _InPlace(folder))
+        from arrowpack.store.remote_folder import RemoteFolder
         from arrowpack.store.remote_store import RemoteStore
 
+        assert isinstance(folder, RemoteFolder)
         return RemoteStore(folder, manifest, self._cache, self._cache_size)
 
     @property
@@ -172,7 +174,7 @@ def _megatron_prefix(folder: Folder) -> str | None:
 
 
 def _check_shards_are_there(folder: Folder, shards: list[Shard]) -> None:
-    names = set(folder.names())
+    names = folder.pin([shard["name"] for shard in shards])
     for index, shard in enumerate(shards):
         try:
             if shard["name"] not in names:

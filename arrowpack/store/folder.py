@@ -4,13 +4,15 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 if TYPE_CHECKING:
     import polars as pl
 
+T = TypeVar("T")
+R = TypeVar("R")
 PARTIAL = ".partial"
 
 
@@ -46,6 +48,14 @@ class Folder:
             return os.listdir(self.path(within))
         except FileNotFoundError:
             return []
+
+    def pin(self, names: list[str]) -> set[str]:
+        """Return which of these files are there. A remote folder holds later reads to them."""
+        return set(self.names()).intersection(names)
+
+    def each(self, call: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Return `call` of each item: many at a time, where a call waits for a distant server."""
+        return [call(item) for item in items]
 
     def size(self, name: str) -> int:
         return os.stat(self.path(name)).st_size

@@ -32,6 +32,8 @@ DELAYS = (0.05, 0.25, 1.0, 2.0, 4.0, 8.0, 16.0)  # before each retry; progress s
 _BLOCK_BYTES = 8 << 20
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 _BUSY = {408, 425, 429, 500, 502, 503, 504}
+# S3 sends these under other statuses, though they pass too.
+_BUSY_CODES = {"RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown"}
 # By name, since every storage client has its own tree of errors.
 _BROKEN = re.compile(r"Connect|Timeout|Payload|Incomplete|Protocol|ReadError|Network|gaierror")
 _BROKEN_ERRNOS = {errno.EBUSY, errno.EIO, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
@@ -52,12 +54,20 @@ def redact(text: str) -> str:
     return re.sub(r"(?i)(https?://[^?]*)\?[^\s'\"]*", r"\1", text)
 
 
+def is_s3(location: str) -> bool:
+    return location.startswith(("s3://", "s3a://"))
+
+
 def filesystem(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     """Return the fsspec file system of `url`, and the path within it."""
     import fsspec
 
-    if url.startswith(("s3://", "s3a://")):
+    if is_s3(url):
         optional("s3fs", "s3")
+        # botocore's retries would multiply with ours, and its signed URLs default to a retired kind.
+        config = {"retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
+        config |= storage_options.get("config_kwargs") or {}
+        storage_options = {**storage_options, "config_kwargs": config, "use_listings_cache": False}
     return retry(lambda: fsspec.core.url_to_fs(url, **storage_options), url)
 
 
@@ -67,16 +77,18 @@ def retry(
     *,
     error: type[ArrowpackError] = InputError,
     brief: bool = False,
+    expected: tuple[type[Exception], ...] = (),
 ) -> T:
     """Return `call()`, trying again after passing faults. Any failure is raised as `error`.
 
-    `brief` is for first contact, where a mistyped address should fail soon.
+    `brief` is for first contact, where a mistyped address should fail soon. Errors that are
+    `expected` are the caller's to handle.
     """
     delays = iter(DELAYS[:4] if brief else DELAYS)
     while True:
         try:
             return call()
-        except (ArrowpackError, MemoryError):
+        except (ArrowpackError, MemoryError, *expected):
             raise
         except Exception as fault:
             passing, cause = _judge(fault)
@@ -96,6 +108,14 @@ def stamp_of(info: Mapping[str, Any]) -> str:
     """Return what changes with a file's content, from fsspec's description of it."""
     value = next((info[key] for key in _STAMPS if info.get(key)), "")
     return str(value.timestamp() if isinstance(value, datetime) else value)
+
+
+def read_range(fs: Any, path: str, start: int, stop: int) -> tuple[bytes, int, str]:
+    """Try once for some bytes of a file. Return them, and the size and stamp that it has now."""
+    data = fs.cat_file(path, start=start, end=stop) if stop > start else b""
+    fs.invalidate_cache(path)
+    info = fs.info(path)
+    return data, info["size"], stamp_of(info)
 
 
 def describe(url: str, storage_options: Mapping[str, Any]) -> tuple[int, str]:
@@ -132,6 +152,19 @@ def open_remote(
     return io.BufferedReader(_RangedFile(url, fs, path, size, stamp), _BLOCK_BYTES)
 
 
+def status_of(fault: BaseException) -> int | None:
+    """Return the HTTP status behind an error, whichever client raised it."""
+    for cause in _causes(fault):
+        response = getattr(cause, "response", None)
+        status = getattr(cause, "status", None) or getattr(response, "status_code", None)
+        if isinstance(response, dict):  # botocore's
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            status = 503 if response.get("Error", {}).get("Code") in _BUSY_CODES else status
+        if isinstance(status, int) and status >= 400:
+            return status
+    return None
+
+
 def _causes(fault: BaseException | None) -> Iterator[BaseException]:
     for _ in range(8):
         if not isinstance(fault, BaseException):
@@ -144,17 +177,17 @@ def _judge(fault: Exception) -> tuple[bool, str]:
     """Return whether trying again may help, and the cause in words."""
     causes = list(_causes(fault))
     words = redact(str(fault)).partition("\n")[0].rstrip(".") or type(fault).__name__
-    for cause in causes:
-        response = getattr(cause, "response", None)
-        status = getattr(cause, "status", None) or getattr(response, "status_code", None)
-        if status in (401, 403) or isinstance(cause, PermissionError):
-            return False, "access was refused. Check the name, and your token or credentials"
-        if status == 404:
-            return False, "not found. Check the name, and your token if it is private"
-        if isinstance(status, int) and status >= 400:
-            return status in _BUSY, f"the server answered with status {status}"
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            return False, words
+    status = status_of(fault)
+    if status in (401, 403) or any(isinstance(cause, PermissionError) for cause in causes):
+        return False, "access was refused. Check the name, and your token or credentials"
+    if status == 404:
+        return False, "not found. Check the name, and your token if it is private"
+    if status:
+        return status in _BUSY, f"the server answered with status {status}"
+    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+        return False, words
+    if type(fault).__name__ == "NoCredentialsError":
+        return False, "no credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     if isinstance(fault, FileNotFoundError):
         return False, "not found. Check the name"
     if isinstance(fault, http.client.InvalidURL) or (
@@ -170,7 +203,9 @@ def _judge(fault: Exception) -> tuple[bool, str]:
     return passing, words
 
 
-class _RemoteFile(io.RawIOBase):
+class RemoteFile(io.RawIOBase):
+    """A file that can seek, made from a `fetch` that reads at `position`."""
+
     def __init__(self, url: str, size: int, stamp: str) -> None:
         self.url, self.size, self.stamp, self.position = url, size, stamp, 0
 
@@ -204,17 +239,15 @@ class _RemoteFile(io.RawIOBase):
         self.size, self.stamp = self.size or size, self.stamp or stamp
 
 
-class _RangedFile(_RemoteFile):
+class _RangedFile(RemoteFile):
     def __init__(self, url: str, fs: Any, path: str, size: int, stamp: str) -> None:
         super().__init__(url, size, stamp)
         self._fs, self._path = fs, path
 
     def fetch(self, limit: int) -> bytes:
         stop = min(self.position + limit, self.size)
-        data = self._fs.cat_file(self._path, start=self.position, end=stop) if stop else b""
-        self._fs.invalidate_cache(self._path)
-        info = self._fs.info(self._path)
-        self.expect(info["size"], stamp_of(info))
+        data, size, stamp = read_range(self._fs, self._path, self.position, stop)
+        self.expect(size, stamp)
         if len(data) != stop - self.position:
             raise ConnectionError("the reply was cut short")
         return data
@@ -230,7 +263,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
         return new
 
 
-class _HttpFile(_RemoteFile):
+class _HttpFile(RemoteFile):
     def __init__(self, url: str, address: str, headers: Mapping[str, str], size: int, stamp: str):
         super().__init__(url, size, stamp)
         self._address, self._headers = address, {"User-Agent": "arrowpack", **headers}

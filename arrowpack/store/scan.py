@@ -30,8 +30,7 @@ def scan(
     if not isinstance(corpus, Corpus):
         corpus = Corpus(corpus, storage_options=storage_options)
     folder, manifest = parquet_of(corpus)
-    for shard in manifest.shards:
-        checked_footer(folder, shard)
+    folder.each(lambda shard: len(checked_footer(folder, shard)), manifest.shards)
     frame = folder.scan_parquet([shard["name"] for shard in manifest.shards])
     if provenance or len(corpus) < manifest.documents:
         frame = frame.with_row_index(DOCUMENT).with_columns(pl.col(DOCUMENT).cast(pl.Int64))
@@ -59,7 +58,7 @@ def matching(corpus: Corpus, predicate: pl.Expr) -> View:
     """Return the view of the documents that satisfy `predicate`, in one pass over its columns."""
     if not isinstance(predicate, pl.Expr):
         raise OptionError(
-            f'filter takes a polars expression, as in pl.col("source") == "books", not {predicate!r}.'
+            f'filter takes a polars expression like pl.col("source") == "web", not {predicate!r}.'
         )
     view, frame = view_of(corpus), scan(corpus, provenance=True)
     try:
