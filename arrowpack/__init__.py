@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from arrowpack.conversion.convert import convert
+    from arrowpack.conversion.exporting import export
+    from arrowpack.conversion.importing import import_corpus
     from arrowpack.errors import ArrowpackError
     from arrowpack.sources.listing import write_manifest
     from arrowpack.store.corpus import Corpus
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
     from arrowpack.training.batch import Batch, collate
     from arrowpack.training.best_fit import BestFitDataset
     from arrowpack.training.blended import BlendedDataset
+    from arrowpack.training.isolation import check_isolation
     from arrowpack.training.loader import Loader
     from arrowpack.training.packed import PackedDataset
+    from arrowpack.training.recipe import Recipe, load_recipe
     from arrowpack.training.streaming import StreamingDataset
 
 _HOMES = {
@@ -28,9 +32,14 @@ _HOMES = {
     "Corpus": "store.corpus",
     "Loader": "training.loader",
     "PackedDataset": "training.packed",
+    "Recipe": "training.recipe",
     "StreamingDataset": "training.streaming",
+    "check_isolation": "training.isolation",
     "collate": "training.batch",
     "convert": "conversion.convert",
+    "export": "conversion.exporting",
+    "import_corpus": "conversion.importing",
+    "load_recipe": "training.recipe",
     "scan": "store.scan",
     "verify": "store.verify",
     "write_manifest": "sources.listing",
@@ -44,9 +53,14 @@ __all__ = [
     "Corpus",
     "Loader",
     "PackedDataset",
+    "Recipe",
     "StreamingDataset",
+    "check_isolation",
     "collate",
     "convert",
+    "export",
+    "import_corpus",
+    "load_recipe",
     "scan",
     "verify",
     "write_manifest",
