@@ -7,6 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from arrowpack.analysis.plan import plan
+    from arrowpack.analysis.show import show
+    from arrowpack.analysis.stats import stats
+    from arrowpack.analysis.steps import steps_of
     from arrowpack.conversion.convert import convert
     from arrowpack.conversion.exporting import export
     from arrowpack.conversion.importing import import_corpus
@@ -40,7 +44,11 @@ _HOMES = {
     "export": "conversion.exporting",
     "import_corpus": "conversion.importing",
     "load_recipe": "training.recipe",
+    "plan": "analysis.plan",
     "scan": "store.scan",
+    "show": "analysis.show",
+    "stats": "analysis.stats",
+    "steps_of": "analysis.steps",
     "verify": "store.verify",
     "write_manifest": "sources.listing",
 }
@@ -61,7 +69,11 @@ __all__ = [
     "export",
     "import_corpus",
     "load_recipe",
+    "plan",
     "scan",
+    "show",
+    "stats",
+    "steps_of",
     "verify",
     "write_manifest",
 ]

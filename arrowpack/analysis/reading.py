@@ -1,0 +1,150 @@
+"""What analysis reads of any corpus: Parquet or Megatron, whole or in part, here or remote.
+
+Parquet is read as it lies, so a compressed corpus is never unpacked for a question about it.
+"""
+
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from arrowpack.encode.bundle import Bundle
+from arrowpack.encode.tokenizer import Tokenizer
+from arrowpack.errors import CorpusError
+from arrowpack.store.corpus import Corpus, parquet_of, read_document, view_of
+from arrowpack.store.decode import as_documents, row_groups
+from arrowpack.store.documents import FILE, RECORD
+from arrowpack.store.layout import checked_footer, damaged
+from arrowpack.store.ragged import TOKENS, Ints, Ragged, running_total
+from arrowpack.store.scan import scan
+from arrowpack.store.schema import COUNT_OF
+from arrowpack.store.view import View
+
+CorpusLike = Corpus | str | os.PathLike[str]
+Decoder = Callable[[Sequence[int]], str]
+
+# A step through Megatron files, which have no row groups.
+_DOCUMENTS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 20, 1 << 22
+
+
+def opened(corpus: CorpusLike, storage_options: Mapping[str, Any] | None = None) -> Corpus:
+    return corpus if isinstance(corpus, Corpus) else Corpus(corpus, storage_options=storage_options)
+
+
+def name_of(corpus: Corpus) -> str:
+    return corpus._folder.name
+
+
+def is_parquet(corpus: Corpus) -> bool:
+    return corpus._manifest is not None
+
+
+def tokenizer_of(corpus: Corpus) -> dict[str, Any]:
+    """Return the tokenizer's identity, which is empty if the corpus came without one."""
+    return (corpus._manifest and corpus._manifest.tokenizer) or {}
+
+
+def decoder_of(corpus: Corpus) -> Decoder:
+    """Return what turns ids into text. With no tokenizer, the text is their numbers."""
+    identity = tokenizer_of(corpus)
+    if not identity.get("files"):
+        return lambda ids: "".join(f"{number} " for number in ids)
+    return Tokenizer(Bundle.saved_in(corpus._folder, identity), "reference").decode
+
+
+def frames(corpus: Corpus) -> Iterator[pl.LazyFrame]:
+    """Yield queries that between them have a row for each document, in order."""
+    if is_parquet(corpus):
+        yield scan(corpus, provenance=True)
+        return
+    for first in range(0, len(corpus), _DOCUMENTS_AT_ONCE):
+        documents = np.arange(first, min(first + _DOCUMENTS_AT_ONCE, len(corpus)))
+        yield pl.LazyFrame({COUNT_OF[TOKENS]: view_of(corpus).lengths(documents)})
+
+
+def collected(corpus: Corpus, query: pl.LazyFrame) -> pl.DataFrame:
+    try:
+        return query.collect(engine="streaming")
+    except (pl.exceptions.PolarsError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise CorpusError(
+            f"{name_of(corpus)}: cannot be read ({cause}). Run `arrowpack verify`."
+        ) from error
+
+
+def token_blocks(corpus: Corpus) -> Generator[tuple[Ints, dict[str, Ragged]], None, None]:
+    """Yield the stored numbers and the ragged columns of a few million tokens' documents."""
+    view = view_of(corpus)
+    if not is_parquet(corpus):
+        first = 0
+        while first < len(corpus):
+            end = int(view.starts(np.array([first]))[0]) + _TOKENS_AT_ONCE
+            last = int(view.documents_at(np.array([end]))[0]) if end < view.tokens else len(corpus)
+            documents = np.arange(first, min(max(last, first + 1), first + _DOCUMENTS_AT_ONCE))
+            yield view.stored(documents), {TOKENS: _copied(corpus, documents)}
+            first += len(documents)
+        return
+    folder, manifest = parquet_of(corpus)
+    for shard, first in zip(manifest.shards, manifest.bounds()[0].tolist(), strict=False):
+        for table in row_groups(folder, shard):
+            stored = np.arange(first, first + len(table))
+            first += len(table)
+            if len(corpus) < manifest.documents:
+                inside = view.numbers(stored) >= 0
+                stored, table = stored[inside], table.filter(inside)
+            if len(stored):
+                yield stored, as_documents(table, manifest.columns).columns
+
+
+def _copied(corpus: Corpus, documents: Ints) -> Ragged:
+    view = view_of(corpus)
+    lengths = view.lengths(documents)
+    fetched = view.fetch(documents, np.zeros_like(lengths), lengths)
+    # Neighbours usually lie end to end, and are then taken together.
+    apart = fetched.addresses[1:] != (fetched.addresses + 4 * lengths)[:-1]
+    firsts = np.flatnonzero(np.r_[True, apart])
+    parts = [
+        np.frombuffer(pa.foreign_buffer(int(address), 4 * int(size), fetched.owner), np.uint32)
+        for address, size in zip(
+            fetched.addresses[firsts], np.add.reduceat(lengths, firsts), strict=True
+        )
+    ]
+    return Ragged(np.concatenate(parts), running_total(lengths))
+
+
+def look_up(corpus: Corpus, stored: Sequence[int], *, tokens: bool = False) -> dict[int, Any]:
+    """Return each stored document's input file and record, and on request its ragged columns.
+
+    This reads those columns of the row groups that hold the documents, and nothing else.
+    """
+    if not is_parquet(corpus):
+        whole = View(view_of(corpus).store)
+        return {n: {TOKENS: read_document(whole, n).to_pylist()} if tokens else {} for n in stored}
+    folder, manifest = parquet_of(corpus)
+    bounds, found = manifest.bounds()[0], {}
+    columns = [FILE, RECORD, *(manifest.columns if tokens else ())]
+    for index, in_shard in _by_part(bounds, np.unique(stored)):
+        shard = manifest.shards[index]
+        footer = pq.ParquetFile(pa.BufferReader(checked_footer(folder, shard))).metadata
+        sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        firsts = bounds[index] + running_total(sizes)
+        try:
+            with folder.open(shard["name"]) as stream:
+                file = pq.ParquetFile(stream, metadata=footer, page_checksum_verification=True)
+                for group, numbers in _by_part(firsts, in_shard):
+                    table = file.read_row_group(group, columns, use_threads=False)
+                    for number in numbers.tolist():
+                        (row,) = table.slice(number - firsts[group], 1).to_pylist()
+                        found[number] = row | {RECORD: row[RECORD] + shard["record_base"]}
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(folder, shard, f"its pages are damaged ({error})") from error
+    return found
+
+
+def _by_part(bounds: Ints, numbers: Ints) -> Iterator[tuple[int, Ints]]:
+    parts = np.searchsorted(bounds, numbers, "right") - 1
+    return ((part, numbers[parts == part]) for part in np.unique(parts).tolist())

@@ -1,0 +1,20 @@
+"""Show each source's samples, tokens and epochs, in each stage of a recipe and in all."""
+
+import argparse
+import sys
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a YAML file")
+    add("--state", metavar="FILE", help="a resumed run's saved loader state, as JSON")
+    add("--world-size", type=int, metavar="N", help="only a stream's counts depend on this")
+    add("--json", action="store_true", help="print JSON instead of tables")
+
+
+def run(args: argparse.Namespace) -> None:
+    from arrowpack.analysis.plan import plan
+    from arrowpack.analysis.terminal import as_json, encodable
+
+    result = plan(args.recipe, state=args.state, world_size=args.world_size)
+    print(as_json(result.to_dict()) if args.json else encodable(str(result), sys.stdout.encoding))
