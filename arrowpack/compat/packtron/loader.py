@@ -1,0 +1,124 @@
+"""PackTron's loaders: arrowpack's `Loader`, with its batches in one of two other layouts."""
+
+import copy
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import torch
+
+from arrowpack.compat.packtron.config import PackTronConfig, blend, split_bounds, stages
+from arrowpack.compat.packtron.sources import Side, open_source
+from arrowpack.errors import OptionError, whole
+from arrowpack.kernels.gather import IGNORE
+from arrowpack.store.view import View
+from arrowpack.training.batch import Batch
+from arrowpack.training.blended import BlendedDataset
+from arrowpack.training.dataset import SampleDataset
+from arrowpack.training.loader import Loader
+from arrowpack.training.ranks import find_rank
+
+
+class PackTronLoader:
+    """Like the `DataLoader` that it stands for, it starts from the same place in every loop."""
+
+    def __init__(self, loader: Loader, eod: int | None) -> None:
+        self.dataset, self.batch_size = loader.dataset, loader.batch_size
+        self._start = self._latest = loader
+        self._eod = eod  # given only for Megatron's layout
+        self._dataset_ids = None
+        if isinstance(self.dataset, BlendedDataset):
+            places = [int(name) for name in self.dataset.sources]
+            self._dataset_ids = torch.tensor(places, dtype=torch.int16, device="cpu")
+
+    @property
+    def consumed_samples(self) -> int:
+        """The samples of the batches that were taken, over all ranks."""
+        return self._latest.consumed_samples
+
+    def __len__(self) -> int:
+        return len(self._start)
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        self._latest = copy.copy(self._start)
+        layout = _for_transformers if self._eod is None else self._for_megatron
+        return map(layout, self._latest)
+
+    def _for_megatron(self, batch: Batch) -> dict[str, torch.Tensor]:
+        tokens, labels = batch["input_ids"], batch["shift_labels"]
+        # Megatron knows a document's end only by this id, wherever it stands.
+        closing = tokens == self._eod
+        places = torch.arange(tokens.shape[1], device="cpu")
+        firsts = torch.zeros_like(tokens)
+        firsts[:, 1:] = torch.where(closing, places + 1, 0).cummax(1).values[:, :-1]
+        blocked = places < firsts[:, :, None]
+        blocked |= places > places[:, None]
+        result = {
+            "tokens": tokens,
+            "labels": labels,
+            "attention_mask": blocked[:, None],
+            "loss_mask": (~closing & (labels != IGNORE)).float(),
+            "position_ids": places - firsts,
+        }
+        if self._dataset_ids is not None:
+            result["dataset_id"] = self._dataset_ids[batch["source_ids"]]
+        return result
+
+
+def _for_transformers(batch: Batch) -> dict[str, torch.Tensor]:
+    tokens, labels = batch["input_ids"], batch["labels"]
+    labels[:, 0] = tokens[:, 0]  # The model never scores it.
+    return {"tokens": tokens, "labels": labels, "attention_mask": torch.ones_like(tokens)}
+
+
+def make_loaders(
+    tokenizer: Any, config: PackTronConfig, rank: int, world_size: int, consumed_samples: int
+) -> tuple[PackTronLoader, PackTronLoader | None]:
+    rank, world_size = find_rank(rank, world_size)
+    whole("consumed_samples", consumed_samples)
+    eod = _eod(tokenizer) if config.batch_layout == "megatron" else None
+    views = [open_source(path) for path in blend(config)[0]]
+    for view in views:
+        _check_vocabulary(view, tokenizer)
+    step = int(config.batch_size) * world_size
+
+    def loader(dataset: SampleDataset, steps: int, consumed: int) -> PackTronLoader:
+        batches = Loader(
+            dataset,
+            config.batch_size,
+            steps=steps,
+            rank=rank,
+            world_size=world_size,
+            consumed_samples=consumed,
+            extras=() if eod is None else ("source_ids",),
+        )
+        return PackTronLoader(batches, eod)
+
+    training, validation = split_bounds(config)
+    side = Side(config, views, training)
+    build = side.staged if stages(config) else side.weighted
+    train = loader(build(int(config.train_iters) * step), config.train_iters, consumed_samples)
+    if not config.eval_iters or validation[1] <= validation[0]:
+        return train, None
+    held_out = Side(config, views, validation).weighted(int(config.eval_iters) * step)
+    return train, loader(held_out, config.eval_iters, 0)
+
+
+def _eod(tokenizer: Any) -> int:
+    for name in ("eod", "eos_token_id"):
+        if (number := getattr(tokenizer, name, None)) is not None:
+            return int(number)
+    raise OptionError(
+        'batch_layout="megatron" finds documents by their EOS, and this tokenizer has none. '
+        "Pass an AutoTokenizer whose eos_token is set."
+    )
+
+
+def _check_vocabulary(view: View, tokenizer: Any) -> None:
+    """A tokenizer may have gained tokens since the corpus was made, but cannot have lost any."""
+    size = len(tokenizer) if isinstance(tokenizer, Sized) else getattr(tokenizer, "vocab_size", 0)
+    known = view.store.tokenizer
+    if known and not isinstance(tokenizer, str) and 0 < size < known["vocab_size"]:
+        raise OptionError(
+            f"{view.store.name}: it was made with {known['name']}, of {known['vocab_size']:,} "
+            f"ids, and this tokenizer has {size:,}. Pass the tokenizer that made it."
+        )

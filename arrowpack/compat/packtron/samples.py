@@ -1,0 +1,134 @@
+"""Datasets whose sample `i` is that of megatron-core's `GPTDataset` and `BlendedDataset`.
+
+Past the samples that Megatron would have, each begins again.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from arrowpack.compat.packtron.config import normalized
+from arrowpack.compat.packtron.index_cache import Arrays, cached
+from arrowpack.errors import CorpusError, OptionError
+from arrowpack.kernels import megatron_order
+from arrowpack.kernels.ranges import expand
+from arrowpack.store.blocks import length_blocks
+from arrowpack.store.folder import Folder
+from arrowpack.store.megatron import MegatronStore
+from arrowpack.store.ragged import Ints, running_total
+from arrowpack.store.view import View
+from arrowpack.training.blended import BlendedDataset
+from arrowpack.training.dataset import SampleDataset
+from arrowpack.training.mixture import Mixture
+from arrowpack.training.packed import describe_corpus
+from arrowpack.training.rows import Rows, Spans, fetch_rows
+
+
+class MegatronSamples(SampleDataset):
+    """At least `wanted` samples, or else one epoch, of a view of consecutive documents."""
+
+    seq_len: int
+
+    def __init__(
+        self, view: View, seq_len: int, *, seed: int, wanted: int | None, cache: Folder | None
+    ) -> None:
+        super().__init__(None)
+        self._view, self.seq_len, self._seed, self._cache = view, seq_len, seed, cache
+        self._tokenizer, self._read_ahead = view.store.tokenizer, view.store.read_ahead
+        self._shape = megatron_order.shape_of(view.tokens, seq_len, wanted)
+        self._epoch = self._shape.samples
+        if not self._epoch:
+            raise OptionError(
+                f"{view.store.name}: {view.tokens:,} tokens make no sample of {seq_len:,}, so "
+                "it has no size to be blended by. Give each path in data_path a weight."
+            )
+        self._indices  # noqa: B018  (built now, and not in the middle of a run)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_indices"}
+
+    @cached_property
+    def _indices(self) -> Arrays:
+        lengths, shape = _lengths(self._view), self._shape
+
+        def build() -> Arrays:
+            if lengths.min() < 0 or lengths.sum(dtype=np.int64) != self._view.tokens:
+                raise self._damaged()
+            return megatron_order.build_indices(lengths, shape, self._seed)
+
+        key = f"{xxhash.xxh3_128_hexdigest(lengths.view(np.uint8).data)} {shape} {self._seed}"
+        return cached(self._cache, key, megatron_order.index_layout(len(lengths), shape), build)
+
+    def _rows(self, samples: Ints, one_pass: bool = False) -> Rows:
+        order, starts, shuffled = self._indices
+        windows = shuffled[samples % len(shuffled)].astype(np.int64)
+        first, first_offset = starts[windows].T.astype(np.int64, order="C")
+        last, last_offset = starts[windows + 1].T.astype(np.int64, order="C")
+        bounds = running_total(last - first + 1)
+        documents = order[expand(first, last + 1)].astype(np.int64)
+        begins, ends = np.zeros_like(documents), self._view.lengths(documents)
+        # A window's last token is the first of the next.
+        begins[bounds[:-1]], ends[bounds[1:] - 1] = first_offset, last_offset + 1
+        lengths = ends - begins
+        if (np.diff(running_total(lengths)[bounds]) != self.seq_len + 1).any():
+            raise self._damaged()
+        filled = lengths > 0
+        spans = Spans(
+            running_total(filled)[bounds], documents[filled], begins[filled], lengths[filled]
+        )
+        return fetch_rows(self._view, spans, isolate=False)
+
+    def _history(self, consumed: int) -> dict[str, Any]:
+        return {
+            "kind": "Megatron order",
+            "corpus": describe_corpus(self._view),
+            "seed": self._seed,
+            **self._shape._asdict(),
+        }
+
+    def _damaged(self) -> CorpusError:
+        return CorpusError(
+            f"{self._view.store.name}: its documents' lengths and offsets disagree. "
+            "Restore it from a copy."
+        )
+
+
+def _lengths(view: View) -> NDArray[np.int32]:
+    if isinstance(view.store, MegatronStore):
+        (first,), (stop,) = view.stripes()
+        return view.store.sequence_lengths[first:stop]
+    return np.concatenate([block.astype(np.int32) for block in length_blocks(view)])
+
+
+class MegatronBlend(BlendedDataset):
+    """`size` samples, each from the source that lags its share most. Ties go by name."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, SampleDataset],
+        weights: Mapping[str, float],
+        size: int,
+        cache: Folder | None,
+    ) -> None:
+        super().__init__(sources, weights=weights, num_samples=size)
+        self._mixture = _LaggardFirst(weights, size, cache)
+
+
+class _LaggardFirst(Mixture):
+    def __init__(self, weights: Mapping[str, float], size: int, cache: Folder | None) -> None:
+        super().__init__(list(weights), {0: weights})
+        shares = normalized([weights[name] for name in self.names])
+        self._numbers, self._sources = cached(
+            cache,
+            f"blend {shares} {size}",
+            [(np.int64, (size,)), (np.int16, (size,))],
+            lambda: megatron_order.build_blend(np.array(shares), size)[::-1],
+        )
+
+    def picks(self, samples: Ints) -> tuple[Ints, Ints]:
+        samples = samples % len(self._sources)
+        return self._sources[samples].astype(np.int64), self._numbers[samples]

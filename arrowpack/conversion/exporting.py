@@ -1,0 +1,110 @@
+"""`export`: a corpus as Megatron files or a flat file. No id changes, and no loss goes unsaid."""
+
+import logging
+import os
+from typing import Any
+
+import numpy as np
+import orjson
+
+from arrowpack.conversion.flat import FLAT_FORMAT
+from arrowpack.conversion.summary import logger as summary
+from arrowpack.errors import OptionError, one_of
+from arrowpack.store.blocks import token_blocks
+from arrowpack.store.corpus import Corpus, view_of
+from arrowpack.store.megatron_writer import (
+    FLAT_TYPES,
+    TYPE_CODES,
+    TokenWriter,
+    megatron_type,
+    type_name,
+    writing_tokens,
+)
+from arrowpack.store.ragged import TARGETS, TRAINED, Ragged
+from arrowpack.store.view import View
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    corpus: Corpus | str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    to: str,
+    dtype: Any = None,
+    drop_masks: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Write a corpus, a split or a filter as `output`.bin, and `output`.idx or `output`.json.
+
+    `to` is "megatron" or "flat", and `dtype` follows the vocabulary unless it is given. Neither
+    format can say which tokens are trained, so a fine-tuning corpus needs `drop_masks`.
+    """
+    flat = one_of("to", to, ("megatron", "flat")) == "flat"
+    if not isinstance(output, str | os.PathLike):
+        raise OptionError(f"output must be a prefix such as out/web, not {output!r}.")
+    view = view_of(corpus if isinstance(corpus, Corpus) else Corpus(corpus))
+    _refuse_losses(view, drop_masks)
+    tokenizer = view.store.tokenizer or {}
+    if dtype is None:
+        size = tokenizer.get("vocab_size") or _largest_id(view) + 1
+        dtype = FLAT_TYPES[size > 1 << 16] if flat else megatron_type(size)
+    dtype = type_name(dtype, FLAT_TYPES if flat else tuple(TYPE_CODES))
+    prefix, beside = os.fspath(output).removesuffix(".bin"), ".json" if flat else ".idx"
+
+    eos_id, recoverable = tokenizer.get("eos_id"), True
+    with writing_tokens(prefix, dtype, overwrite=overwrite, beside=beside) as writer:
+        for block in token_blocks(view):
+            # As in Megatron's own preprocessing, an empty document has no sequence.
+            filled = block.lengths > 0
+            writer.add(block.values, block.lengths[filled], filled)
+            recoverable = flat and recoverable and _ends_exactly_at(block, eos_id)
+        if flat:
+            writer.describe_as(_metadata(writer, tokenizer, recoverable))
+    counts = f"{writer.documents:,} documents, {writer.tokens:,} tokens"
+    summary.info("%s.bin and %s: %s, as %s", prefix, beside, counts, dtype)
+    if flat and not recoverable:
+        logger.warning(
+            "%s.bin: no known EOS marks exactly the documents' ends, so their boundaries are "
+            "lost. --to megatron keeps them.",
+            prefix,
+        )
+
+
+def _refuse_losses(view: View, drop_masks: bool) -> None:
+    if TARGETS in view.store.columns:
+        raise OptionError(
+            f"{view.store.name}: it holds pairs, and these formats have no place for their "
+            "targets. Read both sides with ap.scan."
+        )
+    if TRAINED in view.store.columns and not drop_masks:
+        raise OptionError(
+            f"{view.store.name}: it marks which tokens are trained, and these formats cannot, so "
+            "prompts would be trained too. Pass --drop-masks if that is what you want."
+        )
+
+
+def _largest_id(view: View) -> int:
+    return max((int(block.values.max(initial=0)) for block in token_blocks(view)), default=0)
+
+
+def _ends_exactly_at(block: Ragged, eos_id: int | None) -> bool:
+    return eos_id is not None and np.array_equal(
+        np.flatnonzero(block.values == eos_id) + 1, block.offsets[1:]
+    )
+
+
+def _metadata(writer: TokenWriter, tokenizer: dict[str, Any], recoverable: bool) -> bytes:
+    fields = {
+        "format": FLAT_FORMAT,
+        "dtype": writer.dtype.name,
+        "byte_order": "little",
+        "tokens": writer.tokens,
+        "documents": writer.documents,
+        "eos_id": tokenizer.get("eos_id"),
+        "eos_marks_documents": recoverable,
+        "tokenizer": tokenizer.get("name"),
+        "vocab_size": tokenizer.get("vocab_size"),
+        "vocabulary": tokenizer.get("vocabulary"),
+    }
+    return orjson.dumps(fields, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

@@ -1,0 +1,125 @@
+"""Reading a flat token file: bare little-endian ids, in which an EOS closes each document.
+
+Every id is kept, those after the last EOS too. What is given must agree with the file's JSON.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from arrowpack.encode.bundle import Bundle
+from arrowpack.errors import InputError, OptionError, whole
+from arrowpack.store.blocks import BLOCK_TOKENS
+from arrowpack.store.megatron import map_file
+from arrowpack.store.megatron_writer import TYPE_CODES, type_name
+from arrowpack.store.ragged import Ragged
+
+logger = logging.getLogger(__name__)
+
+FLAT_FORMAT = "arrowpack-flat"
+# A document must fit one Parquet page.
+LONGEST_DOCUMENT = 1 << 28
+_LARGEST_METADATA = 1 << 16
+# Files whose headers would otherwise be read as ids.
+_HEADERS = {
+    b"\x93NUMPY": "numpy's",
+    (20240520).to_bytes(4, "little"): "llm.c's",
+    (20240801).to_bytes(4, "little"): "llm.c's",
+}
+
+
+class FlatFile:
+    def __init__(self, path: str, dtype: Any, eos_id: int | None, bundle: Bundle | None) -> None:
+        self.name = path
+        try:
+            content = map_file(path)
+            saved = _saved_metadata(path)
+        except OSError as error:
+            raise InputError(f"{path}: it cannot be read ({error}).") from error
+        for magic, whose in _HEADERS.items():
+            if content[: len(magic)].to_pybytes() == magic:
+                raise InputError(
+                    f"{path}: it begins with a header like {whose}. Write the bare ids to a "
+                    "file, as numpy's `tofile` does."
+                )
+        if eos_id is None:
+            eos_id = saved.get("eos_id")
+        if eos_id is None and bundle:
+            eos_id = bundle.facts.eos_id
+        dtype = saved.get("dtype") if dtype is None else dtype
+        if dtype is None or eos_id is None:
+            raise OptionError(
+                f"{path}: with no .idx beside it, this is a flat token file. Pass its --dtype, "
+                "and its --eos-id or --tokenizer."
+            )
+        self.eos_id = whole("eos_id", eos_id)
+        self.dtype = np.dtype(type_name(dtype, (*TYPE_CODES, "uint32")))
+        if content.size % self.dtype.itemsize:
+            raise InputError(
+                f"{path}: {content.size:,} bytes are no whole number of {self.dtype}. "
+                "It was cut short, or has another --dtype."
+            )
+        self._values = np.frombuffer(content, self.dtype)
+        self._check_against(saved, bundle)
+
+    def blocks(self) -> Iterator[Ragged]:
+        start = 0
+        for at in range(0, len(self._values), BLOCK_TOKENS):
+            stop = min(at + BLOCK_TOKENS, len(self._values))
+            ends = at + 1 + np.flatnonzero(self._values[at:stop] == self.eos_id)
+            last = stop == len(self._values)
+            if not len(ends) and ((last and not start) or stop - start > LONGEST_DOCUMENT):
+                raise InputError(
+                    f"{self.name}: EOS id {self.eos_id} is not among the {stop - start:,} tokens "
+                    f"from token {start:,}. Check --eos-id and --dtype."
+                )
+            if last and self._values[-1] != self.eos_id:
+                ends = np.r_[ends, stop]
+            if len(ends):
+                yield Ragged(self._ids(start, int(ends[-1])), np.r_[0, ends - start])
+                start = int(ends[-1])
+
+    def _ids(self, start: int, stop: int) -> NDArray[np.uint32]:
+        given = self._values[start:stop]
+        for place in (given.argmin(), given.argmax()):
+            if not 0 <= int(given[place]) < 1 << 32:
+                raise InputError(
+                    f"{self.name}, token {start + place:,}: {given[place]} is not a token id. "
+                    "Check --dtype."
+                )
+        return given.astype(np.uint32)
+
+    def _check_against(self, saved: dict[str, Any], bundle: Bundle | None) -> None:
+        if not saved:
+            return
+        if (saved.get("dtype"), saved.get("tokens")) != (self.dtype.name, len(self._values)):
+            raise InputError(
+                f"{self.name}: it has {len(self._values):,} tokens of {self.dtype}, and its .json "
+                f"says {saved.get('tokens')} of {saved.get('dtype')}. Leave --dtype out, or "
+                "export it again."
+            )
+        if bundle and saved.get("vocabulary") not in (None, bundle.facts.vocabulary):
+            raise OptionError(
+                f"{self.name}: its ids are those of {saved.get('tokenizer')}, which mean other "
+                f"things to {bundle.name}. Pass the --tokenizer that made them."
+            )
+        if not saved.get("eos_marks_documents"):
+            logger.warning("%s: cutting it at EOS may not give the exported documents.", self.name)
+
+
+def _saved_metadata(path: str) -> dict[str, Any]:
+    """Return what `export` wrote beside a file. Any other JSON there is somebody else's."""
+    file = Path(os.path.splitext(path)[0] + ".json")
+    if not path.endswith(".bin") or not file.is_file() or file.stat().st_size > _LARGEST_METADATA:
+        return {}
+    try:
+        fields = orjson.loads(file.read_bytes())
+    except orjson.JSONDecodeError:
+        return {}
+    return fields if isinstance(fields, dict) and fields.get("format") == FLAT_FORMAT else {}

@@ -1,0 +1,161 @@
+"""`import_corpus`: Megatron or flat token files to a corpus, with no id added, changed or lost."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.background import ahead
+from arrowpack.conversion.flat import LONGEST_DOCUMENT, FlatFile
+from arrowpack.conversion.plan import as_unicode
+from arrowpack.conversion.summary import logger as summary
+from arrowpack.encode.bundle import Bundle, load_bundle
+from arrowpack.encode.encoder import RECORDS
+from arrowpack.encode.format import EMPTY, FormatOptions
+from arrowpack.errors import CorpusError, InputError, OptionError, one_of, whole
+from arrowpack.store.blocks import token_blocks
+from arrowpack.store.content_hash import combine
+from arrowpack.store.corpus import Corpus
+from arrowpack.store.documents import Documents, provenance
+from arrowpack.store.folder import open_folder
+from arrowpack.store.manifest import COMPRESSIONS, MANIFEST, WORK, Manifest, Shard
+from arrowpack.store.megatron import MegatronStore
+from arrowpack.store.output import clear, refuse_foreign_files
+from arrowpack.store.ragged import TOKENS, Ragged, running_total
+from arrowpack.store.view import View
+from arrowpack.store.writer import SHARD_TOKENS, write_shards
+
+# While it is there, the shards beside it are those of an import that did not finish.
+_WORK = f"{WORK}-import"
+
+
+def import_corpus(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    dtype: Any = None,
+    eos_id: int | None = None,
+    shard_tokens: int = SHARD_TOKENS,
+    compression: str = "none",
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Corpus:
+    """Bring a Megatron `.bin`/`.idx` or a flat token file into a corpus, and return it.
+
+    A flat file needs its `dtype` and the `eos_id` that closes its documents, unless `export` wrote
+    its JSON. `tokenizer` is saved with the corpus, bounds the ids, and is the default for `eos_id`.
+    """
+    for role, path in (("source", source), ("output", output)):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise OptionError(f"{role} must be a path, not {path!r}.")
+    shard_tokens = whole("shard_tokens", shard_tokens, 1)
+    one_of("compression", compression, COMPRESSIONS)
+    bundle = None if tokenizer is None else load_bundle(tokenizer)
+    name, blocks = _open(os.path.expanduser(source), dtype, eos_id, bundle)
+    folder = open_folder(output, storage_options)
+    counts: Counter[str] = Counter()
+    try:
+        names = folder.names()
+        refuse_foreign_files(
+            folder, resuming=_WORK in names and MANIFEST not in names, overwrite=overwrite
+        )
+        if "_run-000.json" in names and not overwrite:
+            raise CorpusError(
+                f"{folder.name}: it holds a conversion. Pass --overwrite to replace it, "
+                "or choose another --output."
+            )
+        clear(folder)
+        folder.write(f"{_WORK}/source", name.encode())
+        with closing(ahead(_documents(name, blocks, bundle, counts), 2)) as documents:
+            shards = write_shards(
+                documents,
+                folder,
+                lambda index: f"part-000-{index:06}-000.parquet",
+                drafts=_WORK,
+                shard_tokens=shard_tokens,
+                compression=compression,
+            )
+        if bundle:
+            bundle.save_in(folder)
+        manifest = _manifest(name, shards, bundle, compression, counts)
+        manifest.write(folder)
+        folder.remove(_WORK)
+    except OSError as error:
+        raise CorpusError(
+            f"{folder.name}: it cannot be written ({error.strerror or error}). "
+            "Mend that and run the same command again."
+        ) from error
+    left_out = f" ({counts[EMPTY]:,} empty documents left out)" if counts[EMPTY] else ""
+    sizes = f"{manifest.documents:,} documents and {manifest.tokens:,} tokens"
+    summary.info("%s: imported %s%s", folder.name, sizes, left_out)
+    return Corpus(output, storage_options=storage_options)
+
+
+def _open(
+    path: str, dtype: Any, eos_id: int | None, bundle: Bundle | None
+) -> tuple[str, Iterator[Ragged]]:
+    stem, extension = os.path.splitext(path)
+    prefix = stem if extension in (".bin", ".idx") else path
+    if os.path.isfile(prefix + ".idx"):
+        if dtype is not None or eos_id is not None:
+            raise OptionError(
+                f"{prefix}.idx: it gives the type and the documents. Leave out --dtype and "
+                "--eos-id, which are for flat files."
+            )
+        return as_unicode(prefix + ".bin"), token_blocks(View(MegatronStore(prefix)))
+    for file in (path, prefix + ".bin"):
+        if os.path.isfile(file):
+            return as_unicode(file), FlatFile(file, dtype, eos_id, bundle).blocks()
+    raise InputError(
+        f"{path}: there is no such local file. Name a flat token file, or the prefix of a "
+        ".bin and .idx."
+    )
+
+
+def _documents(
+    name: str, blocks: Iterator[Ragged], bundle: Bundle | None, counts: Counter[str]
+) -> Iterator[Documents]:
+    for block in blocks:
+        before, lengths = counts[RECORDS], block.lengths
+        if bundle and block.values.max(initial=0) >= bundle.facts.vocab_size:
+            place = np.searchsorted(block.offsets, block.values.argmax(), "right") - 1
+            raise InputError(
+                f"{name}, document {before + place:,}: id {block.values.max()} is outside the "
+                f"{bundle.facts.vocab_size:,} ids of {bundle.name}. Pass the --tokenizer that "
+                "made these ids, and for a flat file check --dtype."
+            )
+        if lengths.max() > LONGEST_DOCUMENT:
+            raise InputError(
+                f"{name}, document {before + lengths.argmax():,}: it has more than "
+                f"{LONGEST_DOCUMENT:,} tokens, the most that a corpus can hold. Divide it."
+            )
+        filled = np.flatnonzero(lengths)
+        counts.update({RECORDS: len(block), EMPTY: len(block) - len(filled)})
+        details = provenance(name, before + filled + 1, np.zeros_like(filled))
+        tokens = Ragged(block.values, running_total(lengths[filled]))
+        yield Documents({TOKENS: tokens}, pa.table(details))
+    if counts[RECORDS] == counts[EMPTY]:
+        raise InputError(f"{name}: it holds no tokens. Check how it was written.")
+
+
+def _manifest(
+    name: str, shards: list[Shard], bundle: Bundle | None, compression: str, counts: Counter[str]
+) -> Manifest:
+    options = asdict(FormatOptions(format="tokens", eos=False))
+    return Manifest(
+        documents=sum(shard["documents"] for shard in shards),
+        tokens=sum(shard["values"][TOKENS] for shard in shards),
+        fingerprint=combine((shard["content"], shard["documents"]) for shard in shards),
+        columns=[TOKENS],
+        compression=compression,
+        tokenizer=bundle.identity() if bundle else None,
+        options=options | {"compression": compression, "keep": []},
+        runs=[{"inputs": [name], "files": 1, "engine": "import", "counts": dict(+counts)}],
+        shards=shards,
+    )
