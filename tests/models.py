@@ -8,7 +8,8 @@ import sys
 
 IGNORE = -100
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = ["the", "a", "river", "stone", "42", "it's", "naïve", "日本語", "runs", "under", "over,", "light.", "\n", "(x)", "--", "Привет"]
+WORDS = ["the", "a", "river", "stone", "42", "it's", "naïve", "日本語", "runs", "over,", "light."]
+WORDS += ["\n", "(x)", "--", "Привет"]
 
 
 @functools.cache

@@ -117,7 +117,7 @@ def manifest_of(plans: Sequence[Plan]) -> Manifest:
         tokens=sum(shard["values"][TOKENS] for shard in shards),
         fingerprint=combine((shard["content"], shard["documents"]) for shard in shards),
         columns=plans[0].columns,
-        compression=options["compression"],
+        compression=plans[0].settings["compression"],
         tokenizer=plans[0].tokenizer,
         options=options,
         runs=runs,

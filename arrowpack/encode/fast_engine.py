@@ -48,7 +48,7 @@ def fast_engine(bundle: Bundle, reference: Engine) -> "FastEngine | None":
     reason = _unproven(spec)
     if reason is None:
         try:
-            engine = FastEngine(bundle, spec["added_tokens"], reference)
+            engine = FastEngine(spec, reference)
             texts = [*PROBES, *(f"a {t['content']} b" for t in spec["added_tokens"][:300])]
             if _equal(engine.encode_unchecked(texts, False), reference.encode(texts, False)):
                 return engine
@@ -72,8 +72,8 @@ def _unproven(spec: dict[str, Any]) -> str | None:
     normalizers = _steps(spec["normalizer"], "normalizers")
     if normalizers not in ([], [{"type": "NFC"}]):
         return "its normalizer is not NFC"
-    if normalizers and any(t["normalized"] and _is_awkward(t) for t in spec["added_tokens"]):
-        return "an added token is both normalized and stripped"
+    if normalizers and any(token["normalized"] for token in _awkward(spec["added_tokens"])):
+        return "an added token that needs the reference could hide until text is normalized"
     *splits, last = _steps(spec["pre_tokenizer"], "pretokenizers") or [{}]
     proven: list[Any] = [
         [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False}]
@@ -92,9 +92,26 @@ def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if stage is None else stage.get(key, [stage])
 
 
-def _is_awkward(token: dict[str, Any]) -> bool:
-    """Whether an added token's match depends on the text around it."""
-    return token["single_word"] or token["lstrip"] or token["rstrip"]
+def _awkward(added: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the added tokens that the engines may match differently.
+
+    Those are the ones whose match depends on the text around them, and the ones in which a token of
+    another class could begin, since the engines search for the classes in different passes.
+    """
+    by_first: dict[str, list[dict[str, Any]]] = {}
+    for token in added:
+        by_first.setdefault(token["content"][:1], []).append(token)
+
+    def overlaps(token: dict[str, Any]) -> bool:
+        text, kind = token["content"], (token["special"], token["normalized"])
+        return any(
+            text.startswith(other["content"], at) or other["content"].startswith(text[at:])
+            for at in range(len(text))
+            for other in by_first.get(text[at], ())
+            if (other["special"], other["normalized"]) != kind
+        )
+
+    return [t for t in added if t["single_word"] or t["lstrip"] or t["rstrip"] or overlaps(t)]
 
 
 def _equal(left: Ragged, right: Ragged) -> bool:
@@ -104,14 +121,16 @@ def _equal(left: Ragged, right: Ragged) -> bool:
 class FastEngine:
     name = f"fast (fastokens {PROVEN_VERSION})"
 
-    def __init__(self, bundle: Bundle, added: list[dict[str, Any]], reference: Engine) -> None:
+    def __init__(self, spec: dict[str, Any], reference: Engine) -> None:
         # Our own threads share the work. Its pool on top of them would only compete.
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         import fastokens
 
-        self._fast = fastokens.Tokenizer.from_json_str(bundle.files["tokenizer.json"].decode())
+        # Engines add no special tokens and never decode, and fastokens refuses some of these.
+        bare = spec | {"post_processor": None, "decoder": None}
+        self._fast = fastokens.Tokenizer.from_json_str(orjson.dumps(bare).decode())
         self._reference = reference
-        awkward = [re.escape(token["content"]) for token in added if _is_awkward(token)]
+        awkward = [re.escape(token["content"]) for token in _awkward(spec["added_tokens"])]
         self._awkward = re.compile("|".join(awkward)) if awkward else None
         self._owed = float(_SAMPLE_CHARS)
         self._turn = 0

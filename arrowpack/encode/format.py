@@ -99,7 +99,7 @@ def as_text(value: Any, key: str) -> str:
     """Return a field's value as text, with null as empty."""
     if value is None or isinstance(value, str):
         return value or ""
-    kind = {dict: "an object", list: "a list"}.get(type(value), f"{value!r:.40}")
+    kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, f"{value!r:.40}")
     raise RecordError(f'"{key}" is {kind}, not text.')
 
 

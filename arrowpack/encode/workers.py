@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from arrowpack.encode.encoder import Encoder, Outcome
@@ -45,11 +44,11 @@ def encoding_pool(encoder: Encoder, workers: int, size: int | None) -> Iterator[
     may_have_them = not multiprocessing.current_process().daemon
     if wants_processes and may_have_them and (size is None or size > _WORTH_PROCESSES):
         with process_pool(workers, _set_encoder, encoder) as processes:
-            yield partial(processes.submit, _encode)
+            yield lambda chunk: processes.submit(_encode, chunk)
         return
     threads = ThreadPoolExecutor(workers, "arrowpack-encode")
     try:
-        yield partial(threads.submit, encoder.encode)
+        yield lambda chunk: threads.submit(encoder.encode, chunk)
     finally:
         threads.shutdown(cancel_futures=True)
 

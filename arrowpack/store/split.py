@@ -29,7 +29,7 @@ def split(view: View, shares: Sequence[float]) -> list[View]:
     edges = [0]
     while edges[-1] < view.documents:
         edges.append(edges[-1] + (1 << max(edges[-1].bit_length() - 1 - _PERIODS_BITS, 0)))
-    sizes = np.diff([counts(totals, edge) for edge in edges], axis=0)
+    sizes = np.diff(np.array([counts(totals, edge) for edge in edges], np.int64), axis=0)
     bounds = np.minimum(running_total(sizes.ravel()), view.documents)
     parts = []
     for part in range(len(shares)):

@@ -31,7 +31,7 @@ def whole_weights(weights: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _fraction(name: str, weight: Any) -> Fraction:
-    if isinstance(weight, numbers.Real | Decimal) and not isinstance(weight, bool):
-        if math.isfinite(weight) and float(weight) >= 0:
-            return Fraction(str(weight))
+    is_number = isinstance(weight, numbers.Real | Decimal) and not isinstance(weight, bool)
+    if is_number and math.isfinite(weight) and float(weight) >= 0:
+        return Fraction(str(weight))
     raise OptionError(f'The weight of "{name}" must be a finite number, 0 or more, not {weight!r}.')

@@ -165,7 +165,7 @@ def _footer(path: Path) -> bytes:
 
 
 def _mapped_ranges(footer: bytes) -> list[tuple[int, int]]:
-    ranges = []
+    ranges: list[tuple[int, int]] = []
     for column in read_layout(footer).values():
         for starts, sizes in (
             (column.values_at, 4 * np.diff(column.first_value)),

@@ -47,7 +47,7 @@ class BlendedDataset(SampleDataset):
             )
         elif not isinstance(curriculum, Mapping):
             raise OptionError(
-                'curriculum maps first samples to weights, as in {0: {"web": 1}, 9000: {"chat": 1}}.'
+                'curriculum maps first samples to weights, like {0: {"web": 1}, 900: {"chat": 1}}.'
             )
         self._mixture = Mixture(list(self.sources), curriculum)
 

@@ -80,7 +80,7 @@ class Mixture:
         def given_through(sample: int) -> int:
             stage = self.stages[bisect_right(self._starts, sample) - 1]
             count = int(stage.before[source])
-            for place in np.flatnonzero(stage.sources == source):
+            for place in np.flatnonzero(stage.sources == source).tolist():
                 count += blend.count_of(stage.totals, place, sample + 1 - stage.start)
             return count
 

@@ -41,7 +41,7 @@ class PackedDataset(SampleDataset):
         store = self._view.store
         if TARGETS in store.columns:
             raise OptionError(
-                f"{store.name}: it holds pairs. Use BestFitDataset(corpus, seq_len=(source, target))."
+                f"{store.name}: it holds pairs. Use BestFitDataset with seq_len=(source, target)."
             )
         if not self._view.tokens:
             raise CorpusError(f"{store.name}: it has no tokens to pack.")

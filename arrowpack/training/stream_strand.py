@@ -57,7 +57,7 @@ class Strand:
         self._stretches.close()
 
     def take(self, count: int) -> tuple[list[Rows], Callable[[int], Position]]:
-        """Return the next rows, fewer only at the end, and the position after any number of them."""
+        """Return the next rows, fewer only at the end, and the position after any of them."""
         parts, before, trail = [], self.position, []
         while count and (ready := self._ready or next(self._stretches, None)):
             if len(now := ready.rows[:count]):

@@ -201,7 +201,7 @@ class Packing:
 
     def rows_with(self, document: int, key: int | None) -> list[int]:
         """Return the rows that hold a piece of `document` under `key`."""
-        rows = []
+        rows: list[int] = []
         for which in np.flatnonzero(self._cut == document):
             rows += range(self._cut_rows[which], self._cut_rows[which + 1])
         for own in np.flatnonzero(self._documents == document):
