@@ -14,6 +14,7 @@ from arrowpack.kernels.jit import Ints, kernel
 
 # A last epoch of which the run needs less than this share is kept apart.
 _MOSTLY_USED = 0.80
+_DRAWS = 1 << 14
 
 
 class Shape(NamedTuple):
@@ -47,8 +48,8 @@ def build_indices(lengths: NDArray[np.int32], shape: Shape, seed: int) -> list[N
     documents: NDArray[Any] = np.empty(places, kind)
     documents.reshape(shape.epochs, -1)[:] = np.arange(len(lengths), dtype=kind)
     early_places = len(documents) - (0 if shape.early_samples is None else len(lengths))
-    random.shuffle(documents[:early_places])
-    random.shuffle(documents[early_places:])
+    shuffle(documents[:early_places], random)
+    shuffle(documents[early_places:], random)
 
     starts: NDArray[Any] = np.zeros(windows, kind)
     # The lengths may be a view of a mapped index, and compiled code assumes alignment.
@@ -56,9 +57,37 @@ def build_indices(lengths: NDArray[np.int32], shape: Shape, seed: int) -> list[N
 
     order: NDArray[Any] = np.arange(shape.samples, dtype=kind)
     early = shape.samples if shape.early_samples is None else shape.early_samples
-    random.shuffle(order[:early])
-    random.shuffle(order[early:])
+    shuffle(order[:early], random)
+    shuffle(order[early:], random)
     return [documents, starts, order]
+
+
+def shuffle(values: NDArray[Any], random: np.random.RandomState) -> None:
+    """Do what `random.shuffle(values)` does, but in blocks, so that cache misses overlap."""
+    if len(values) > 1 << 32:  # numpy then draws 64 bits at a time.
+        random.shuffle(values)
+        return
+    last = len(values) - 1
+    while last > 0:
+        # Each place takes at least one draw, so none is left over for the next shuffle to miss.
+        draws = random.randint(0, 1 << 32, min(last, _DRAWS), np.uint32)
+        last = _swap(values, last, (1 << last.bit_length()) - 1, draws)
+
+
+@kernel
+def _swap(values: NDArray[Any], last: int, mask: int, draws: NDArray[np.uint32]) -> int:
+    """Go on with a Fisher-Yates shuffle from place `last` down, and return where it got to."""
+    count = 0
+    for i in range(len(draws)):
+        # A draw is cut to the bits that its place needs, and rejected if it is still too large.
+        drawn = draws[i] & mask
+        draws[count] = drawn
+        count += drawn <= last - count
+        if last - count <= mask >> 1:
+            mask >>= 1
+    for i in range(count):
+        values[last - i], values[draws[i]] = values[draws[i]], values[last - i]
+    return last - count
 
 
 @kernel

@@ -8,7 +8,7 @@ entries are checked when they are used.
 
 import struct
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -80,8 +80,7 @@ class MegatronStore:
         if self.fingerprint != fingerprint:
             raise CorpusError(f"{prefix}: its files have changed since it was opened. Start again.")
 
-    @cached_property
-    def fingerprint(self) -> str:
+    def _sampled_hash(self) -> str:
         """Of the counts and some evenly spaced documents, whatever the type of the ids."""
         count = min(self.documents, _SAMPLED_DOCUMENTS)
         documents = np.arange(count) * (self.documents - 1) // max(count - 1, 1)
@@ -91,6 +90,9 @@ class MegatronStore:
         digest.update(starts.tobytes())
         digest.update(self.fetch(documents, np.zeros_like(starts), lengths).owner.tobytes())
         return digest.hexdigest()
+
+    # Its reads are scattered, so they wait until it is asked for.
+    fingerprint = cast(str, cached_property(_sampled_hash))
 
     def starts(self, documents: Ints, column: str = TOKENS) -> Ints:
         starts = megatron_files.starts_of(self._index, documents)

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
@@ -103,6 +104,14 @@ def test_paths_with_no_weights_blend_by_size_as_in_megatron(prefixes):
     assert_same(train, theirs[0], 60)
     assert_same(validation, theirs[1], 3)
     assert len(list(loaders(prefixes, train_iters=400)[0])) == 400
+
+
+def test_the_shuffle_is_numpys_and_leaves_the_stream_where_numpy_does():
+    ours, theirs = np.random.RandomState(7), np.random.RandomState(7)
+    for size in (*range(70), 2**14 + 1, 2**16, 2**16 + 1, 100_003):
+        values = np.arange(size, dtype=np.int32)
+        megatron_order.shuffle(values, ours)
+        assert np.array_equal(values, theirs.permutation(size))
 
 
 def test_the_benchmark_finds_the_indices_equal():

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Iterator, Sized
 from typing import Any
 
+import numpy as np
 import torch
 
 from arrowpack.compat.packtron.config import PackTronConfig, blend, split_bounds, stages
 from arrowpack.compat.packtron.sources import Side, open_source
 from arrowpack.errors import OptionError, whole
 from arrowpack.kernels.gather import IGNORE
+from arrowpack.kernels.megatron_mask import fill_positions_and_mask
 from arrowpack.store.view import View
 from arrowpack.training.batch import Batch
 from arrowpack.training.blended import BlendedDataset
@@ -45,19 +47,17 @@ class PackTronLoader:
 
     def _for_megatron(self, batch: Batch) -> dict[str, torch.Tensor]:
         tokens, labels = batch["input_ids"], batch["shift_labels"]
-        # Megatron knows a document's end only by this id, wherever it stands.
-        closing = tokens == self._eod
-        places = torch.arange(tokens.shape[1], device="cpu")
-        firsts = torch.zeros_like(tokens)
-        firsts[:, 1:] = torch.where(closing, places + 1, 0).cummax(1).values[:, :-1]
-        blocked = places < firsts[:, :, None]
-        blocked |= places > places[:, None]
+        assert self._eod is not None
+        size, seq_len = tokens.shape
+        positions = np.empty((size, seq_len), np.int64)
+        blocked = np.empty((size, 1, seq_len, seq_len), np.bool_)
+        fill_positions_and_mask(tokens.numpy(), self._eod, positions, blocked)
         result = {
             "tokens": tokens,
             "labels": labels,
-            "attention_mask": blocked[:, None],
-            "loss_mask": (~closing & (labels != IGNORE)).float(),
-            "position_ids": places - firsts,
+            "attention_mask": torch.from_numpy(blocked),
+            "loss_mask": ((tokens != self._eod) & (labels != IGNORE)).float(),
+            "position_ids": torch.from_numpy(positions),
         }
         if self._dataset_ids is not None:
             result["dataset_id"] = self._dataset_ids[batch["source_ids"]]

@@ -75,7 +75,8 @@ def preprocess(
         done = 0
         for documents in stack.enter_context(closing(_encoded(inputs, reading, encoder, cores))):
             for key, writer in enumerate(writers):
-                _deal(writer, *(documents.columns[name] for name in columns_of(key)), parts)
+                ids, lengths = (documents.columns[name] for name in columns_of(key))
+                _deal(writer, ids, lengths, parts)
             before, done = done, done + len(documents)
             if progress and done // log_interval > before // log_interval:
                 rate = done / max(time.monotonic() - began, 1e-3)

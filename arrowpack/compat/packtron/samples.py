@@ -76,9 +76,9 @@ class MegatronSamples(SampleDataset):
         lengths = ends - begins
         if (np.diff(running_total(lengths)[bounds]) != self.seq_len + 1).any():
             raise self._damaged()
-        filled = lengths > 0
+        filled = np.flatnonzero(lengths)
         spans = Spans(
-            running_total(filled)[bounds], documents[filled], begins[filled], lengths[filled]
+            filled.searchsorted(bounds), documents[filled], begins[filled], lengths[filled]
         )
         return fetch_rows(self._view, spans, isolate=False)
 
