@@ -23,6 +23,7 @@ FILE = "ranges-1.sqlite"
 SMALLEST = 1 << 20
 _PIECE, _PAGE = 1 << 15, 1 << 12
 _WAIT_SECONDS = 5.0
+_PASSING = ("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
 _PREPARE = """
 PRAGMA synchronous = OFF;
 PRAGMA secure_delete = OFF;
@@ -102,11 +103,13 @@ class RangeCache:
                 database.isolation_level = None
                 database.executescript(_PREPARE)
                 work(database)
-        except (sqlite3.Error, OSError, _Outgrown) as fault:
+        except (sqlite3.Error, OSError, UnicodeError, _Outgrown) as fault:
             self._recover(fault)
 
     def _recover(self, fault: Exception) -> None:
-        if isinstance(fault, _Outgrown) or type(fault) is sqlite3.DatabaseError:  # or is damaged
+        # A busy, full or read-only database may be sound. Any other is begun afresh.
+        name = getattr(fault, "sqlite_errorname", "")
+        if not isinstance(fault, OSError) and not name.startswith(_PASSING):
             with suppress(OSError):
                 self._folder.remove(FILE)
         elif not self._warned:

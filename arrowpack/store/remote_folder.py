@@ -101,7 +101,7 @@ class RemoteFolder(Folder):
 
     def each(self, call: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Calls share one set of threads, so they must not use `each` in their turn."""
-        _ = self._client
+        _ = self._client  # made once here, and not by every thread
         return list(_threads(os.getpid()).map(call, items))
 
     def _listing(self, within: str) -> dict[str, Mapping[str, Any]]:
@@ -196,7 +196,9 @@ class RemoteFolder(Folder):
         if exclusive:
             self._do(name, functools.partial(_create, draft.read_bytes()))
         else:
-            self._do(name, lambda fs, path: fs.put_file(str(draft), path))
+            # s3fs holds ten parts in memory, and its own are 50 MiB each.
+            parts = {"chunksize": 2 * _BUFFER_BYTES} if is_s3(self._url) else {}
+            self._do(name, lambda fs, path: fs.put_file(str(draft), path, **parts))
 
     def lock(self, name: str, *, wait: bool) -> contextlib.AbstractContextManager[object]:
         """An object store has no lock that ends with its holder, and correctness needs none."""

@@ -64,7 +64,7 @@ def filesystem(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
 
     if is_s3(url):
         optional("s3fs", "s3")
-        # botocore's retries would multiply with ours, and its signed URLs default to a retired kind.
+        # botocore's retries would multiply with ours, and it signs URLs in a retired way.
         config = {"retries": {"total_max_attempts": 1}, "signature_version": "s3v4"}
         config |= storage_options.get("config_kwargs") or {}
         storage_options = {**storage_options, "config_kwargs": config, "use_listings_cache": False}

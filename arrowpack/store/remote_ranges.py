@@ -14,7 +14,7 @@ from arrowpack.store.ragged import Ints, running_total
 from arrowpack.store.range_cache import RangeCache
 from arrowpack.store.remote_folder import RemoteFolder
 
-WASTE = 0.6  # which leaves room under twice the bytes used for footers and offsets
+WASTE = 0.5  # which leaves room under twice the bytes used for footers and offsets
 WIDEST_GAP = 1 << 18  # Beyond this, another request is quicker.
 _LONGEST_REQUEST = 1 << 20
 

@@ -2,7 +2,7 @@
 
 s3fs signs a URL for each object, so endpoints and credentials are found as usual, and plain
 kept-alive connections read from it. Wherever that way is closed, s3fs does the reading. Every reply
-tells the object's size and ETag, so bytes are never told apart from the version that they are of.
+tells the object's size and ETag, so it is known which version the bytes belong to.
 """
 
 import http.client
@@ -13,18 +13,18 @@ import ssl
 import time
 import urllib.request
 from collections import deque
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from fsspec.asyn import sync
 
-from arrowpack.store import remote_io
+from arrowpack.store.remote_io import TIMEOUT_SECONDS
 
 log = logging.getLogger(__name__)
 
 _SIGNED_SECONDS = 3600
-_MOST_SIGNED = 16_384
+_MOST_SIGNED, _MOST_IDLE = 16_384, 256
 # A redirect, another region, an expired or unwelcome signature: s3fs can mend or explain these.
 _DECLINED = {301, 302, 307, 308, 400, 401, 403}
 _SPAN = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -35,13 +35,19 @@ class _Refusal(Exception):
         self.status, self.headers = status, headers
 
 
+@cache
+def _idle_connections(fs: Any, process: int) -> dict[str, deque[http.client.HTTPConnection]]:
+    """By host. The corpora of a blend share them, or they would run out of file descriptors."""
+    return {}
+
+
 class S3Ranges:
     """Belongs to one process, and to any of its threads."""
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
         self._signed: dict[str, tuple[SplitResult, float]] = {}
-        self._idle: dict[str, deque[http.client.HTTPConnection]] = {}
+        self._idle = _idle_connections(fs, os.getpid())
         special = {"proxies", "client_cert"} & fs.config_kwargs.keys()
         self._direct = not (special or fs.requester_pays or fs.s3_additional_kwargs)
 
@@ -106,14 +112,17 @@ class S3Ranges:
         except BaseException:
             connection.close()
             raise
-        self._idle[url.netloc].append(connection)
+        if sum(map(len, list(self._idle.values()))) < _MOST_IDLE:
+            self._idle[url.netloc].append(connection)
+        else:
+            connection.close()
         if reply.status not in (200, 206):
             raise _Refusal(reply.status, reply.headers)
         return data, reply.headers
 
     def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
         timeout = self._fs.config_kwargs.get("read_timeout", self._fs.read_timeout)
-        timeout = timeout or remote_io.TIMEOUT_SECONDS
+        timeout = timeout or TIMEOUT_SECONDS
         if url.scheme == "https":
             return http.client.HTTPSConnection(url.netloc, timeout=timeout, context=self._tls)
         return http.client.HTTPConnection(url.netloc, timeout=timeout)

@@ -1,0 +1,1 @@
+"""Measurements of arrowpack. This file keeps an installed package of the same name from winning."""
