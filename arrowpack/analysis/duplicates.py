@@ -1,7 +1,7 @@
 """Finding documents with the very same ids, in memory that does not grow with the corpus.
 
-Each document leaves a 128-bit hash in one of several temporary files, chosen by that hash, so equal
-documents meet in one file. There are enough files for each to be grouped in memory.
+Each document leaves a 126-bit hash in one of several temporary files, chosen by that hash, so equal
+documents meet in one file. There are enough files for each to be sorted in memory.
 """
 
 from collections.abc import Sequence
@@ -9,34 +9,63 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import xxhash
 
-from arrowpack.store.ragged import Ints, Ragged
+from arrowpack.kernels.jit import Ints, kernel
+from arrowpack.kernels.permute import derive
+from arrowpack.store.ragged import Ids, Ragged
 
-AT_ONCE = 1 << 20  # documents in memory, whether waiting to be written or being grouped
+AT_ONCE = 1 << 20  # documents in memory, whether waiting to be written or being sorted
 
-_RECORD = np.dtype(
-    [("high", "u8"), ("low", "u8"), ("document", "i8"), ("copies", "i8"), ("tokens", "i8")]
-)
+# A record: the two halves of a hash, the first document with it, its copies and its length.
+_HIGH, _LOW, _DOCUMENT, _COPIES, _TOKENS = range(5)
+_FIELDS = 5
+
+
+@kernel
+def _mix_in(records: Ints, values: Ids, offsets: Ints) -> None:
+    """Go on with each record's hash over its row. A call to xxhash would cost short rows more."""
+    for row in range(len(records)):
+        start, stop = offsets[row], offsets[row + 1]
+        high = derive(records[row, _HIGH], stop - start)
+        low = derive(records[row, _LOW] + 1, stop - start)
+        for i in range(start, stop, 2):
+            both = np.int64(values[i]) << 32 | np.int64(values[min(i + 1, stop - 1)])
+            high, low = derive(high, both), derive(low, both)
+        records[row, _HIGH], records[row, _LOW] = high, low
+        records[row, _TOKENS] += stop - start
+
+
+@kernel
+def _merge(records: Ints, order: Ints) -> Ints:
+    merged, count = np.empty_like(records), 0
+    for row in order:
+        last, record = merged[count - 1], records[row]
+        if count and last[_HIGH] == record[_HIGH] and last[_LOW] == record[_LOW]:
+            last[_DOCUMENT] = min(last[_DOCUMENT], record[_DOCUMENT])
+            last[_COPIES] += record[_COPIES]
+        else:
+            for field in range(_FIELDS):
+                merged[count, field] = record[field]
+            count += 1
+    return merged[:count]
+
+
+def _merged(records: Ints) -> Ints:
+    """Return one record for each hash, in the order of the hashes."""
+    return _merge(records, np.argsort(records[:, _HIGH]))
 
 
 class Duplicates:
     def __init__(self, folder: Path, documents: int) -> None:
         self._files = [folder / str(part) for part in range(documents // AT_ONCE + 1)]
-        self._waiting: list[np.ndarray] = []
+        self._waiting: list[Ints] = []
         self._count = 0
 
     def add(self, documents: Ints, sides: Sequence[Ragged]) -> None:
-        records = np.zeros(len(documents), _RECORD)
-        records["document"], records["copies"] = documents, 1
+        records = np.zeros((len(documents), _FIELDS), np.int64)
+        records[:, _DOCUMENT], records[:, _COPIES] = documents, 1
         for side in sides:
-            values, edges = memoryview(np.ascontiguousarray(side.values)), side.offsets.tolist()
-            rows = map(values.__getitem__, map(slice, edges, edges[1:]))
-            hashes = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, rows)), np.uint64)
-            # The odd factor keeps a pair apart from its reverse.
-            records["high"] = records["high"] * 0x9E3779B97F4A7C15 + hashes[::2]
-            records["low"] = records["low"] * 0x9E3779B97F4A7C15 + hashes[1::2]
-            records["tokens"] += side.lengths
+            _mix_in(records, side.values, side.offsets)
         self._waiting.append(records)
         self._count += len(records)
         if self._count >= AT_ONCE:
@@ -44,30 +73,26 @@ class Duplicates:
 
     def _write(self) -> None:
         # Merged first, so that a document with countless copies does not swell its file.
-        merged = _merged(np.concatenate(self._waiting))
+        merged, count = _merged(np.concatenate(self._waiting)), len(self._files)
         self._waiting, self._count = [], 0
-        parts = merged.with_columns(part=pl.col("high") % len(self._files))
-        for (part,), rows in parts.partition_by("part", as_dict=True, include_key=False).items():
-            with self._files[part].open("ab") as file:
-                file.write(rows.to_numpy(structured=True).data)
+        edges = np.searchsorted(merged[:, _HIGH], np.arange(1, count) * ((2**63 - 1) // count))
+        for path, records in zip(self._files, np.split(merged, edges), strict=True):
+            with path.open("ab") as file:
+                file.write(records.data)
 
     def finish(self, top: int) -> tuple[int, int, pl.DataFrame]:
         """Return the documents that repeat an earlier one, their tokens, and the most repeated."""
         if self._waiting:
             self._write()
         documents = tokens = 0
-        most = _merged(np.zeros(0, _RECORD))
-        for file in filter(Path.exists, self._files):
-            repeated = _merged(np.fromfile(file, _RECORD)).filter(pl.col("copies") > 1)
-            documents += int((repeated["copies"] - 1).sum())
-            tokens += int(((repeated["copies"] - 1) * repeated["tokens"]).sum())
-            both = pl.concat([most, repeated])
-            most = both.sort("copies", "document", descending=[True, False]).head(top)
-        return documents, tokens, most.drop("high", "low")
-
-
-def _merged(records: np.ndarray) -> pl.DataFrame:
-    frame = pl.DataFrame({name: records[name].copy() for name in _RECORD.names or ()})
-    return frame.group_by("high", "low").agg(
-        pl.col("document").min(), pl.col("copies").sum(), pl.col("tokens").first()
-    )
+        most = pl.DataFrame(schema=dict.fromkeys(("document", "copies", "tokens"), pl.Int64))
+        for path in self._files:
+            records = _merged(np.fromfile(path, np.int64).reshape(-1, _FIELDS))
+            records = records[records[:, _COPIES] > 1]
+            documents += int((records[:, _COPIES] - 1).sum())
+            tokens += int((records[:, _COPIES] - 1) @ records[:, _TOKENS])
+            most = pl.concat(
+                [most, pl.DataFrame(records[:, _DOCUMENT:], most.schema, orient="row")]
+            )
+            most = most.top_k(top, by=["copies", "document"], reverse=[False, True])
+        return documents, tokens, most.sort("copies", "document", descending=[True, False])

@@ -123,7 +123,7 @@ def _chart(chart: Histogram) -> str:
         parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{share:.0%}</text>')
     for place, top in enumerate(chart.tops):
         middle = _LEFT + (place + 0.5) * slot
-        label = f"{top >> 10}Ki" if top >= 10_000 and top % 1024 == 0 else f"{top:,}"
+        label = _short(top)
         parts.append(
             f'<text x="{middle:.1f}" y="{floor + 18}" text-anchor="middle">≤{label}</text>'
         )
@@ -139,3 +139,10 @@ def _chart(chart: Histogram) -> str:
         f'<p class="key">{"".join(key)}</p><svg viewBox="0 0 {_WIDTH} {floor + 26}" role="img" '
         f'aria-label="{_text(chart.title)}">{"".join(parts)}</svg>'
     )
+
+
+def _short(length: int) -> str:
+    for bits, unit in ((20, "Mi"), (10, "Ki")):
+        if length >= 10_000 and not length % (1 << bits):
+            return f"{length >> bits}{unit}"
+    return f"{length:,}"

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from arrowpack.encode.bundle import Bundle
 from arrowpack.encode.tokenizer import Tokenizer
 from arrowpack.errors import CorpusError
+from arrowpack.store.blocks import length_blocks, token_blocks
 from arrowpack.store.corpus import Corpus, parquet_of, read_document, view_of
 from arrowpack.store.decode import as_documents, row_groups
 from arrowpack.store.documents import FILE, RECORD
@@ -26,9 +27,6 @@ from arrowpack.store.view import View
 
 CorpusLike = Corpus | str | os.PathLike[str]
 Decoder = Callable[[Sequence[int]], str]
-
-# A step through Megatron files, which have no row groups.
-_DOCUMENTS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 20, 1 << 22
 
 
 def opened(corpus: CorpusLike, storage_options: Mapping[str, Any] | None = None) -> Corpus:
@@ -61,9 +59,8 @@ def frames(corpus: Corpus) -> Iterator[pl.LazyFrame]:
     if is_parquet(corpus):
         yield scan(corpus, provenance=True)
         return
-    for first in range(0, len(corpus), _DOCUMENTS_AT_ONCE):
-        documents = np.arange(first, min(first + _DOCUMENTS_AT_ONCE, len(corpus)))
-        yield pl.LazyFrame({COUNT_OF[TOKENS]: view_of(corpus).lengths(documents)})
+    for lengths in length_blocks(view_of(corpus)):
+        yield pl.LazyFrame({COUNT_OF[TOKENS]: lengths})
 
 
 def collected(corpus: Corpus, query: pl.LazyFrame) -> pl.DataFrame:
@@ -76,17 +73,14 @@ def collected(corpus: Corpus, query: pl.LazyFrame) -> pl.DataFrame:
         ) from error
 
 
-def token_blocks(corpus: Corpus) -> Generator[tuple[Ints, dict[str, Ragged]], None, None]:
+def document_blocks(corpus: Corpus) -> Generator[tuple[Ints, dict[str, Ragged]], None, None]:
     """Yield the stored numbers and the ragged columns of a few million tokens' documents."""
     view = view_of(corpus)
     if not is_parquet(corpus):
         first = 0
-        while first < len(corpus):
-            end = int(view.starts(np.array([first]))[0]) + _TOKENS_AT_ONCE
-            last = int(view.documents_at(np.array([end]))[0]) if end < view.tokens else len(corpus)
-            documents = np.arange(first, min(max(last, first + 1), first + _DOCUMENTS_AT_ONCE))
-            yield view.stored(documents), {TOKENS: _copied(corpus, documents)}
-            first += len(documents)
+        for block in token_blocks(view):
+            yield view.stored(np.arange(first, first + len(block))), {TOKENS: block}
+            first += len(block)
         return
     folder, manifest = parquet_of(corpus)
     for shard, first in zip(manifest.shards, manifest.bounds()[0].tolist(), strict=False):
@@ -98,22 +92,6 @@ def token_blocks(corpus: Corpus) -> Generator[tuple[Ints, dict[str, Ragged]], No
                 stored, table = stored[inside], table.filter(inside)
             if len(stored):
                 yield stored, as_documents(table, manifest.columns).columns
-
-
-def _copied(corpus: Corpus, documents: Ints) -> Ragged:
-    view = view_of(corpus)
-    lengths = view.lengths(documents)
-    fetched = view.fetch(documents, np.zeros_like(lengths), lengths)
-    # Neighbours usually lie end to end, and are then taken together.
-    apart = fetched.addresses[1:] != (fetched.addresses + 4 * lengths)[:-1]
-    firsts = np.flatnonzero(np.r_[True, apart])
-    parts = [
-        np.frombuffer(pa.foreign_buffer(int(address), 4 * int(size), fetched.owner), np.uint32)
-        for address, size in zip(
-            fetched.addresses[firsts], np.add.reduceat(lengths, firsts), strict=True
-        )
-    ]
-    return Ragged(np.concatenate(parts), running_total(lengths))
 
 
 def look_up(corpus: Corpus, stored: Sequence[int], *, tokens: bool = False) -> dict[int, Any]:

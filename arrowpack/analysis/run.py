@@ -29,7 +29,7 @@ def loaded(recipe: RecipeLike, state: StateLike | None, world_size: int | None =
                 f"{state}: not a state ({error}). Write `recipe.train.state_dict()` there as JSON."
             ) from None
     if state is not None:
-        recipe.train.load_state_dict(state)  # type: ignore[arg-type]
+        recipe.train.load_state_dict(state)
     return recipe
 
 

@@ -16,7 +16,7 @@ from arrowpack.analysis.reading import Decoder
 from arrowpack.analysis.terminal import escape, printable
 
 _CONTEXT = 8
-_PIECES = {
+_PIECES: dict[str, Any] = {
     "sample": pl.Int64,
     "source": pl.String,
     "corpus": pl.String,

@@ -50,10 +50,12 @@ def show_step(
         untrained = np.full_like(ids, gather.IGNORE)
         sides = {"source": (rows, ids, untrained), "target": (rows.targets, labels, labels)}
     targets = (batch.get("shift_labels", batch["labels"]) != gather.IGNORE).sum(1).tolist()
-    names, samples, pieces = list(blend.sources), [], []
+    names = list(blend.sources)
+    samples: list[dict[str, Any]] = []
+    pieces: list[dict[str, Any]] = []
     for row, number in enumerate(numbers.tolist()):
         sample = {"sample": number, "source": names[rows.rows[row, gather.SOURCE]]}
-        own = [p | {"side": k} for k, side in sides.items() for p in _pieces(row, *side)]
+        own = [piece for side in sides for piece in _pieces(row, side, *sides[side])]
         padding = int(np.sum(blend.seq_len)) - sum(len(piece["input_ids"]) for piece in own)
         samples.append(sample | {"targets": targets[row], "padding": padding})
         pieces += [sample | piece for piece in own]
@@ -78,13 +80,16 @@ def _of_rank(numbers: Ints, rank: int, world_size: int | None, batch_size: int |
     return numbers.reshape(-1, ranks, size)[:, rank].ravel()
 
 
-def _pieces(row: int, rows: Rows, ids: Ints, labels: Ints) -> Iterator[dict[str, Any]]:
+def _pieces(
+    row: int, side: str | None, rows: Rows, ids: Ints, labels: Ints
+) -> Iterator[dict[str, Any]]:
     at = 0
     for span in rows.spans[rows.rows[row, gather.FIRST] : rows.rows[row, gather.STOP]].tolist():
         # The last span may bring one token more than fits, which is a target and no input.
         stop = min(at + span[gather.LENGTH], ids.shape[1])
         if stop > at:
             yield {
+                "side": side,
                 "document": span[gather.DOCUMENT],
                 "start": span[gather.START],
                 "input_ids": ids[row, at:stop].tolist(),

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from arrowpack.analysis.duplicates import Duplicates
-from arrowpack.analysis.reading import decoder_of, look_up, name_of, token_blocks, tokenizer_of
+from arrowpack.analysis.reading import decoder_of, document_blocks, look_up, name_of, tokenizer_of
 from arrowpack.background import ahead
 from arrowpack.errors import ArrowpackError, CorpusError
 from arrowpack.store.corpus import Corpus
@@ -58,7 +58,7 @@ def token_pass(corpus: Corpus, top: int) -> tuple[dict[str, Any], pl.DataFrame, 
 
 def _count(corpus: Corpus, duplicates: Duplicates) -> Ints:
     counts = np.zeros(0, np.int64)
-    with closing(ahead(token_blocks(corpus), 1)) as blocks:
+    with closing(ahead(document_blocks(corpus), 1)) as blocks:
         for documents, columns in blocks:
             sides = [columns[name] for name in (TOKENS, TARGETS) if name in columns]
             duplicates.add(documents, sides)

@@ -31,7 +31,6 @@ from arrowpack.training.recipe_sources import (
     Stored,
     named,
     stored_source,
-    stream_of,
     stream_options,
 )
 from arrowpack.training.state import State, agreed, as_states
@@ -228,7 +227,8 @@ def _stream(
         if not isinstance(options["inputs"], dict):
             raise fields["weights"].fault("name the stream's inputs, as in `inputs: {web: raw/}`.")
         weights = _weights(fields["weights"], list(options["inputs"]))
-    stream = stream_of(entry, options, seq_len, seed, weights)
+    with entry.blamed():
+        stream = StreamingDataset(seq_len=seq_len, seed=seed, weights=weights, **options)
     return stream, _one_stage(entry, weights or {"": 1})
 
 

@@ -11,7 +11,6 @@ import operator
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from arrowpack.errors import OptionError
@@ -88,7 +87,7 @@ def stored_source(
 
 
 def _opening(own: Fields) -> dict[str, Any]:
-    readers = dict(zip(_OPENING, (Entry.path, Entry.count, _options), strict=True))
+    readers: dict[str, Any] = dict(zip(_OPENING, (Entry.path, Entry.count, _options), strict=True))
     return {key: read(own[key]) for key, read in readers.items() if key in own}
 
 
@@ -216,19 +215,10 @@ def _located(entry: Entry) -> Any:
     if not entry.file:
         return entry.value
     text, path = entry.text(), entry.path()
-    if text == "-" or path == text or os.path.exists(path):
-        return text if text == "-" else path
+    if text == "-":  # standard input
+        return text
+    if os.path.exists(path):
+        return path
     if glob.has_magic(text):
         return replace(entry, file=glob.escape(entry.file)).path()
     return text if entry.key.endswith(".tokenizer") or HUB_ID.fullmatch(text) else path
-
-
-def stream_of(
-    entry: Entry,
-    options: Mapping[str, Any],
-    seq_len: SeqLen,
-    seed: int,
-    weights: Mapping[str, Fraction | int] | None,
-) -> StreamingDataset:
-    with entry.blamed():
-        return StreamingDataset(seq_len=seq_len, seed=seed, weights=weights, **options)  # type: ignore[arg-type]
