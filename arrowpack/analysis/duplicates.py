@@ -6,6 +6,7 @@ documents meet in one file. There are enough files for each to be sorted in memo
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -29,7 +30,7 @@ def _mix_in(records: Ints, values: Ids, offsets: Ints) -> None:
         high = derive(records[row, _HIGH], stop - start)
         low = derive(records[row, _LOW] + 1, stop - start)
         for i in range(start, stop, 2):
-            both = np.int64(values[i]) << 32 | np.int64(values[min(i + 1, stop - 1)])
+            both: Any = np.int64(values[i]) << 32 | np.int64(values[min(i + 1, stop - 1)])
             high, low = derive(high, both), derive(low, both)
         records[row, _HIGH], records[row, _LOW] = high, low
         records[row, _TOKENS] += stop - start

@@ -26,7 +26,7 @@ class Histogram:
     series: Mapping[str, Sequence[float]]  # shares
 
 
-Block = Cards | Histogram | Table
+Block = str | Cards | Histogram | Table  # a string is a heading
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1b2330; --dim: #5b6575;
@@ -38,6 +38,7 @@ body { margin: 0 auto; max-width: 1280px; padding: 24px 16px; background: var(--
   color: var(--ink); font: 14px/1.45 system-ui, sans-serif }
 h1 { font-size: 24px; margin: 0 0 16px; overflow-wrap: anywhere }
 h2 { font-size: 15px; margin: 0 0 10px; overflow-wrap: anywhere }
+.part { font-size: 20px; margin: 18px 0 0 }
 p { color: var(--dim); margin: 8px 0 0 }
 main, .cards { display: flex; flex-wrap: wrap; gap: 14px }
 section, .cards div { background: var(--card); border: 1px solid var(--line); border-radius: 8px;
@@ -88,6 +89,8 @@ def _text(text: str) -> str:
 
 
 def _block(block: Block) -> str:
+    if isinstance(block, str):
+        return f'<h2 class="wide part">{_text(block)}</h2>'
     if isinstance(block, Cards):
         cards = (f"<div><b>{_text(v)}</b>{_text(k)}</div>" for k, v in block.figures.items())
         return f'<div class="cards">{"".join(cards)}</div>'

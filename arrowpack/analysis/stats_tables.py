@@ -30,7 +30,7 @@ _SUMMARY: tuple[Field, ...] = (
     *((f"{q}% are at most", f"p{q}", figure) for q in (10, 25, 50, 75, 90, 99)),
     ("longest", "max", figure),
     ("distinct ids", "distinct_tokens", figure),
-    ("vocabulary used", "vocabulary_coverage", percent),
+    ("vocabulary coverage", "vocabulary_coverage", percent),
     ("unknown tokens", "unknown_rate", percent),
     ("duplicate documents", "duplicate_documents", figure),
     ("tokens in them", "duplicate_tokens", figure),
@@ -52,18 +52,17 @@ def page(data: Data) -> tuple[str, list[Block]]:
     if len(corpora) == 1:
         cards |= {"median length": corpora[0]["p50"]}
     blocks: list[Block] = [Cards({name: figure(value) for name, value in cards.items()})]
+    summary, several = _summary(corpora), len(corpora) > 1
+    blocks += [summary] if several else []
     for corpus in corpora:
         bins = corpus["histogram"]
         series = {
             f"share of {key}": [row[key] / max(corpus[key], 1) for row in bins]
             for key in ("documents", "tokens")
         }
-        prefix = f"{corpus['corpus']}: " if len(corpora) > 1 else ""
-        blocks.append(Histogram(prefix + "Lengths in tokens", [b["longest"] for b in bins], series))
-    blocks.append(_summary(corpora))
-    for corpus in corpora:
-        prefix = f"{corpus['corpus']}: " if len(corpora) > 1 else ""
-        blocks += [_lengths(corpus, prefix), *_details(data, corpus, prefix)]
+        chart = Histogram("Lengths in tokens", [row["longest"] for row in bins], series)
+        blocks += [corpus["corpus"], chart] if several else [chart, summary]
+        blocks += [_lengths(corpus, ""), *_details(data, corpus, "")]
     return ", ".join(corpus["corpus"] for corpus in corpora), blocks
 
 

@@ -191,8 +191,8 @@ def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any]) -> Entry:
         begun = error.context_mark
         context = f", {error.context} from line {begun.line + 1}" if begun else ""
         raise Entry(None, file, mark.line + 1 if mark else 0).fault(
-            f"not valid YAML ({error.problem}{context}). Indent with spaces, and put quotes around "
-            "a value that holds a colon or starts with a sign such as * or %."
+            f"not valid YAML ({error.problem}{context}). Use plain spaces, not tabs or no-break "
+            "ones, and put quotes around a value that holds a colon or starts with * or %."
         ) from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
