@@ -16,7 +16,7 @@ from typing import Any
 
 from arrowpack.errors import ArrowpackError, InputError, OptionError, whole
 
-__all__ = ["pack_data_dir", "pack_examples", "packer_cli"]
+__all__ = ["isolate_pairs", "pack_data_dir", "pack_examples", "packer_cli"]
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +85,13 @@ def pack_data_dir(
         ) from error
     # Printed, not logged: scripts that call the original read this line.
     print(f"packed train split from {len(sources)} examples -> {len(packed[0])}.")
+
+
+def isolate_pairs(model: Any) -> None:
+    """Make `model(**batch).loss` of a batch of packed pairs that of the pairs run one by one."""
+    from arrowpack.compat._pair_masks import install
+
+    install(model)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

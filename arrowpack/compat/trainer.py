@@ -1,0 +1,251 @@
+"""transformers' `Trainer`, fed by a `Loader`.
+
+Trainer's own sampler, collator and sharding are never used, so it sees exactly the loader's
+batches. A step's loss is the mean over the targets of all its batches on all ranks, whatever the
+model makes of `num_items_in_batch`. A setting that cannot be honoured is refused.
+"""
+
+import copy
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
+
+from arrowpack.compat.resumable import of_all_ranks
+from arrowpack.compat.seq2seq import isolate_pairs
+from arrowpack.errors import OptionError, ResumeError, optional
+from arrowpack.training.batch import Batch, check_extras, collate
+from arrowpack.training.dataset import SampleDataset
+from arrowpack.training.isolation import check_isolation
+from arrowpack.training.loader import Loader
+from arrowpack.training.state import as_states, parsed
+from arrowpack.training.streaming import StreamingDataset
+
+__all__ = ["Trainer"]
+
+optional("accelerate", "dev")
+_STATE_FILE = "arrowpack_state.json"
+
+
+class Trainer(transformers.Trainer):
+    """Takes arrowpack's datasets, and otherwise the arguments of transformers' Trainer.
+
+    `extras` are as in `Loader`. With `isolate`, a causal model must pass `check_isolation`, and an
+    encoder-decoder gets `isolate_pairs`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *rest: Any,
+        extras: Sequence[str] = (),
+        isolate: bool = True,
+        **options: Any,
+    ) -> None:
+        if data_collator not in (None, collate):
+            raise OptionError(
+                "arrowpack builds its own batches, and a data_collator would undo their labels and "
+                "isolation. Leave it out; extras= adds keys."
+            )
+        if train_dataset is not None:
+            sized = has_length(_checked(train_dataset))
+            if not sized and getattr(args, "max_steps", 0) <= 0:
+                raise OptionError("A stream or a weighted blend has no epoch. Set max_steps.")
+        stand_in = None if train_dataset is None else self._stand_in(train_dataset)
+        super().__init__(model, args, collate, stand_in, *rest, **options)
+        self.train_dataset = train_dataset
+        self._refuse_settings()
+        # These make Trainer count a step's targets, and leave the scaling to compute_loss.
+        self.model_accepts_loss_kwargs = self.args.average_tokens_across_devices = True
+        self._extras, self._isolate = check_extras(extras), isolate
+        self._checkpoint: str | None = None
+        if self.model.config.is_encoder_decoder:
+            return
+        if "flash" in (self.model.config._attn_implementation or ""):
+            self._extras += ("cu_seq_lens",)
+        # A model that is about to be sharded cannot run yet.
+        if isolate and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            with self.accelerator.autocast():
+                check_isolation(self.model, extras=self._extras)
+
+    def _stand_in(self, dataset: Any) -> Any:
+        """Return what the base class's constructor is shown of the training data."""
+        return dataset
+
+    def _refuse_settings(self) -> None:
+        args = self.args
+        unshifted = "is given labels without shift_labels, and would lose each row's last target"
+        own_loss = "Override compute_loss, and use inputs['shift_labels']."
+        refusals = {
+            f"label_smoothing_factor {unshifted}. {own_loss}": args.label_smoothing_factor,
+            f"compute_loss_func {unshifted}. {own_loss}": self.compute_loss_func,
+            "train_sampling_strategy would change the dataset's order. Leave it out.": (
+                args.train_sampling_strategy not in ("random", "sequential")
+            ),
+            "split_batches would divide batches that are one rank's already. Leave it out.": (
+                self.accelerator.split_batches
+            ),
+            "batch_eval_metrics would never be told of the last batch. Leave it out.": (
+                args.batch_eval_metrics
+            ),
+            "DataParallel would weight the GPUs' losses wrongly. Launch with torchrun.": (
+                args.n_gpu > 1
+            ),
+            "Context and sequence parallelism cut rows, and lose isolation. Switch them off.": (
+                self.get_cp_size() * self.get_sp_size() > 1
+            ),
+        }
+        for refusal, applies in refusals.items():
+            if applies:
+                raise OptionError(refusal)
+
+    def _loader(self, dataset: Any, batch_size: int, **options: Any) -> Loader:
+        if self._isolate and self.model.config.is_encoder_decoder:
+            isolate_pairs(self.model)  # Not before now, as model_init makes a model for each run.
+        # The ranks that share one model are neighbours, and read the same batch.
+        sharing = self.get_tp_size()
+        return Loader(
+            _checked(dataset),
+            batch_size,
+            rank=self.args.process_index // sharing,
+            world_size=self.args.world_size // sharing,
+            extras=self._extras,
+            **options,
+        )
+
+    def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
+        self._checkpoint = options["resume_from_checkpoint"]
+        return super()._inner_training_loop(*args, **options)
+
+    def get_train_dataloader(self) -> "_Run":
+        make = partial(self._loader, batch_size=self._train_batch_size)
+        accumulation = self.args.gradient_accumulation_steps
+        steps = self.args.max_steps * accumulation if self.args.max_steps > 0 else None
+        self._run = _Run(make, self.train_dataset, steps)
+        if self._checkpoint is None:
+            return self._run
+        path = Path(self._checkpoint, _STATE_FILE)
+        if path.exists():
+            self.args.ignore_data_skip = False  # Nothing is replayed, but Trainer must count on.
+            (state,) = as_states(parsed(path.read_text()))
+            self._run.resume(state, accumulation)
+        elif not self.args.ignore_data_skip:
+            raise ResumeError(
+                f"{self._checkpoint}: it has no {_STATE_FILE}, so the data's position is unknown. "
+                "To start the data from its beginning, set ignore_data_skip=True."
+            )
+        return self._run
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
+
+    def get_batch_samples(self, *args: Any, **options: Any) -> Any:
+        # A checkpoint on SIGTERM can come after a step's batches were taken and before it is made.
+        self._before_step = self.state.global_step, self._run.loader.state_dict()
+        return super().get_batch_samples(*args, **options)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        steps = self.state.global_step
+        step, state = getattr(self, "_before_step", (None, None))
+        state = of_all_ranks(state if step == steps else self._run.loader.state_dict())
+        if self.args.should_save:  # Written first, so that any complete checkpoint has it.
+            folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{steps}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _STATE_FILE).write_text(json.dumps(state | {"steps": steps}))
+        super()._save_checkpoint(model, trial)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        targets = Batch(inputs).num_targets
+        result = super().compute_loss(model, inputs, return_outputs)
+        loss = result[0] if return_outputs else result
+        if not targets:
+            loss = loss.nan_to_num()  # Some models take the mean of nothing.
+        elif model.training and num_items_in_batch is not None:
+            # Gradients are averaged over the ranks, and summed over a step's batches.
+            ranks = self.args.world_size // self.get_tp_size()
+            loss = loss * (targets * ranks / num_items_in_batch)
+        return (loss, result[1]) if return_outputs else loss
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Loader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Loader:
+        return self._loader(test_dataset, self.args.eval_batch_size)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        targets = Batch(inputs).num_targets
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **options)
+        if loss is not None:
+            self._scored.append((loss.item() * targets, targets))
+        return loss, logits, labels
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        self._scored: list[tuple[float, int]] = []
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **options)
+        if self._scored:  # Trainer's own figure is a mean of batches' means, filler included.
+            sums = torch.tensor(self._scored, device=self.args.device).sum(0)
+            loss, targets = self.accelerator.reduce(sums).tolist()
+            output.metrics[f"{metric_key_prefix}_loss"] = loss / max(targets, 1)
+        return output
+
+
+class _Run:
+    """Trainer's training dataloader: an iteration is the rest of an epoch, or of `steps`."""
+
+    def __init__(self, make: Callable[..., Loader], dataset: Any, steps: int | None) -> None:
+        self._make, self.dataset = make, dataset
+        self.loader = make(dataset, steps=steps)
+        self._length = len(self.loader)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.loader.steps is None:
+            self.loader = self._epoch_from(self.loader.consumed_samples)
+        return iter(self.loader)
+
+    def _epoch_from(self, consumed: int) -> Loader:
+        dataset, size = self.dataset, len(self.dataset)
+        if (
+            consumed >= size
+        ):  # The samples beyond the first epoch are those of the next, reshuffled.
+            dataset = copy.copy(dataset)
+            dataset.num_samples = (consumed // size + 1) * size
+        return self._make(dataset, consumed_samples=consumed)
+
+    def resume(self, state: Any, accumulation: int) -> None:
+        """Go on from a state whose steps are the optimizer's, so that accumulation may change."""
+        if self.loader.steps is None:
+            epochs, steps = divmod(state["steps"], -(-self._length // accumulation))
+            global_batch = accumulation * self.loader.world_size * self.loader.batch_size
+            consumed = epochs * len(self.dataset) + steps * global_batch
+            self.loader = self._epoch_from(consumed)
+            if consumed != state["consumed_samples"]:
+                raise ResumeError(
+                    f"This checkpoint has consumed {state['consumed_samples']:,} samples, and "
+                    f"Trainer would count {consumed:,}. A run by epochs must keep its samples a "
+                    "step: ranks x batch size x accumulation. Restore that, or set max_steps."
+                )
+        self.loader.load_state_dict(state | {"steps": state["steps"] * accumulation})
+
+
+def _checked(dataset: Any) -> Any:
+    if not isinstance(dataset, SampleDataset | StreamingDataset):
+        raise OptionError(
+            f"This Trainer takes arrowpack's datasets, not a {type(dataset).__name__}. Of a "
+            "Loader, pass its .dataset; of a corpus, ap.PackedDataset(corpus, seq_len=...)."
+        )
+    return dataset

@@ -1,0 +1,277 @@
+"""Each framework on two real ranks, against a plain loop that runs every document alone."""
+
+import functools
+import json
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+import trl
+
+import arrowpack as ap
+from arrowpack.compat.resumable import Resumable
+from tests import models
+from tests.compat import framework_runs as runs
+from tests.compat.framework_runs import GLOBAL_BATCH, STEPS
+from tests.ranks import two_ranks
+
+TRAINERS = ["trainer", "sft", "accelerate", "lightning"]
+each_kind = pytest.mark.parametrize("kind", ["stored", "stream"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("frameworks"), random.Random(0)
+    for part in range(4):
+        documents = [rng.choices(range(2, 1000), k=rng.randint(2, 20)) for _ in range(18)]
+        models.write_jsonl(folder / "raw" / f"{part}.jsonl", [{"input_ids": d} for d in documents])
+    runs.new_tokenizer().save_pretrained(folder / "tokenizer")
+    ap.convert(folder / "raw", folder / "corpus", tokenizer=folder / "tokenizer", format="tokens")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def recorded(folder):
+    """`recorded(name)` is the result of that run on rank 0 and on rank 1."""
+    with two_ranks("-m", runs.__name__, folder) as processes:
+        assert [process.wait(380) for process in processes] == [0, 0]
+    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
+    return lambda name: [rank[name] for rank in ranks]
+
+
+def loss_alone(model, rows):
+    """The mean loss over the rows' targets, with each document in a call of its own."""
+    total, targets = 0, 0
+    for row in rows:
+        pieces = [torch.tensor([ids]) for ids, _ in models.pieces_of(row)]
+        logits = torch.cat([model(ids).logits[0] for ids in pieces])
+        labels = torch.tensor(row["shift_labels"])
+        total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        targets += int((labels != models.IGNORE).sum())
+    return total / targets
+
+
+def plain_loop(folder, batches):
+    model = runs.new_model()
+    optimizer = torch.optim.SGD(model.parameters(), runs.RATE)
+    held_out = models.rows_of(ap.Loader(runs.dataset_of(folder, "packed"), 1))
+    result = {"steps": [], "losses": [], "validation": []}
+    for step, batch in enumerate(batches, 1):
+        loss = loss_alone(model, models.rows_of([batch]))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        result["steps"].append(sorted(batch["input_ids"].tolist()))
+        result["losses"].append(loss.item())
+        if step in (2, len(batches)):
+            with torch.no_grad():
+                result["validation"].append(loss_alone(model, held_out).item())
+    return result | {"weights": pytest.approx(runs.weights_of(model), abs=1e-4)}
+
+
+@functools.cache
+def expected(folder, kind):
+    return plain_loop(folder, list(runs.whole_step_loader(folder, kind)))
+
+
+def by_step(*ranks):
+    """The rows that all ranks saw at each step."""
+    share = GLOBAL_BATCH // len(ranks)
+    return [
+        sorted(row for seen in ranks for row in seen[first : first + share])
+        for first in range(0, max(map(len, ranks)), share)
+    ]
+
+
+def seen_by(results):
+    return by_step(*(result["seen"] for result in results))
+
+
+def close(values):
+    return pytest.approx(values, abs=2e-4)
+
+
+@each_kind
+@pytest.mark.parametrize("name", [*TRAINERS, "checkpoint"])
+def test_two_ranks_see_each_step_s_samples_once_and_in_order(recorded, folder, name, kind):
+    assert seen_by(recorded(f"{name} {kind}")) == expected(folder, kind)["steps"]
+
+
+@each_kind
+@pytest.mark.parametrize("name", TRAINERS)
+def test_two_ranks_learn_the_weights_of_the_plain_loop(recorded, folder, name, kind):
+    for result in recorded(f"{name} {kind}") + recorded(f"{name} {kind} resumed"):
+        assert result["weights"] == expected(folder, kind)["weights"]
+
+
+@each_kind
+@pytest.mark.parametrize("name", ["trainer", "sft"])
+def test_the_logged_loss_is_the_mean_over_a_step_s_targets(recorded, folder, name, kind):
+    assert recorded(f"{name} {kind}")[0]["losses"] == close(expected(folder, kind)["losses"])
+
+
+@pytest.mark.parametrize(("name", "count"), [("trainer", 1), ("sft", 1), ("lightning", 2)])
+def test_every_evaluation_scores_each_target_once(recorded, folder, name, count):
+    assert 0 < len(runs.dataset_of(folder, "packed")) % 6 <= 3  # Rank 1 ends on filler alone.
+    for result in recorded(f"{name} stored"):
+        assert result["validation"] == close(expected(folder, "stored")["validation"][-count:])
+
+
+@each_kind
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_a_resumed_run_sees_the_rest_and_nothing_else(recorded, name, kind):
+    whole, resumed = recorded(f"{name} {kind}"), recorded(f"{name} {kind} resumed")
+    assert [r["seen"] for r in resumed] == [r["seen"][GLOBAL_BATCH:] for r in whole]
+
+
+@each_kind
+@pytest.mark.parametrize("name", [*TRAINERS, "checkpoint"])
+def test_saved_on_two_ranks_and_resumed_on_one(recorded, folder, tmp_path, name, kind):
+    result = runs.RUNS[name](folder, tmp_path, kind, resume=runs.checkpoint_of(folder, name, kind))
+    assert by_step(result["seen"]) == expected(folder, kind)["steps"][2:]
+    if name != "checkpoint":
+        assert result["weights"] == expected(folder, kind)["weights"]
+
+
+@each_kind
+def test_stateful_dataloader_with_workers_gives_each_sample_once_isolated(recorded, folder, kind):
+    results, steps = recorded(f"torchdata {kind}"), expected(folder, kind)["steps"]
+    seen = sorted(row for result in results for row in result["seen"])
+    assert seen == sorted(row for step in steps for row in step)
+    if kind == "stored":
+        assert seen_by(results) == steps
+    for result in results:
+        assert result["losses"][0] == close(loss_alone(runs.new_model(), result["rows"][:4]).item())
+
+
+@each_kind
+def test_ranks_that_share_a_model_read_the_same_batches(recorded, folder, kind):
+    steps, ranks = expected(folder, kind)["steps"], recorded("groups")
+    assert by_step(*(rank[f"data {kind}"] for rank in ranks)) == steps
+    assert [by_step(rank[f"tensor {kind}"]) for rank in ranks] == [steps, steps]
+
+
+@each_kind
+def test_accelerate_shards_an_unsharded_dataset_once(recorded, folder, kind):
+    assert by_step(*(r[kind] for r in recorded("prepared"))) == expected(folder, kind)["steps"]
+
+
+def test_the_plain_trainer_is_right_on_stored_data_with_three_settings(recorded, folder):
+    results = recorded("plain")
+    assert seen_by(results) == expected(folder, "stored")["steps"]
+    assert results[0]["weights"] == expected(folder, "stored")["weights"]
+
+
+def test_the_plain_trainer_given_a_tokenizer_and_no_collator_loses_isolation(folder, tmp_path):
+    trainer = runs.new_trainer(folder, tmp_path, "packed", "plain")
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert "shift_labels" not in batch
+    assert batch["attention_mask"].shape == batch["input_ids"].shape
+
+
+def test_the_plain_trl_trainer_refuses_the_datasets(folder, tmp_path):
+    args = trl.SFTConfig(tmp_path, use_cpu=True, bf16=False)
+    with pytest.raises(TypeError, match="train_dataset"):
+        trl.SFTTrainer(runs.new_model(), args, train_dataset=runs.dataset_of(folder, "whole"))
+
+
+def test_trainer_s_epochs_each_hold_every_example_once_reshuffled(recorded, folder, tmp_path):
+    size = len(runs.dataset_of(folder, "whole"))
+    dataset = ap.BestFitDataset(ap.Corpus(folder / "corpus"), runs.SEQ_LEN, num_samples=2 * size)
+    batches = [
+        ap.collate([dataset[i] for i in range(first, min(first + GLOBAL_BATCH, end))])
+        for end in (size, 2 * size)
+        for first in range(end - size, end, GLOBAL_BATCH)
+    ]
+    plain = plain_loop(folder, batches)
+    assert size % GLOBAL_BATCH
+    assert recorded("epochs")[0]["losses"] == close(plain["losses"])
+
+    settings = {"max_steps": -1, "num_train_epochs": 2}
+    for step in (2, len(batches) - 2):
+        resume = folder / "epochs" / f"checkpoint-{step}"
+        result = runs.run_trainer(folder, tmp_path, "whole", resume=resume, **settings)
+        assert result["losses"] == close(plain["losses"])
+    with pytest.raises(ap.ArrowpackError, match="must keep its samples a step"):
+        runs.run_trainer(
+            folder, tmp_path, "whole", resume=resume, gradient_accumulation_steps=1, **settings
+        )
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_does_not_skip_that_step(folder, tmp_path):
+    trainer = runs.new_trainer(folder, tmp_path, "stream", save_strategy="no")
+
+    class OnSignal(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 1:
+                trainer._save_checkpoint(trainer.model, None)  # as enable_jit_checkpoint does
+
+    trainer.add_callback(OnSignal())
+    trainer.train()
+    result = runs.run_trainer(folder, tmp_path, "stream", resume=tmp_path / "checkpoint-1")
+    assert by_step(result["seen"]) == expected(folder, "stream")["steps"][1:]
+
+
+def test_a_checkpoint_of_other_data_or_with_no_position_is_refused(recorded, folder, tmp_path):
+    saved = shutil.copytree(runs.checkpoint_of(folder, "trainer", "stored"), tmp_path / "saved")
+    with pytest.raises(ap.ArrowpackError, match="other samples"):
+        runs.run_trainer(folder, tmp_path, "packed", resume=saved)
+    (saved / "arrowpack_state.json").unlink()
+    with pytest.raises(ap.ArrowpackError, match="ignore_data_skip=True"):
+        runs.run_trainer(folder, tmp_path, "stored", resume=saved)
+    result = runs.run_trainer(folder, tmp_path, "stored", resume=saved, ignore_data_skip=True)
+    assert by_step(result["seen"]) == expected(folder, "stored")["steps"][:2]
+
+
+@pytest.mark.parametrize(
+    ("base", "setting", "value"),
+    [
+        ("trainer", "label_smoothing_factor", 0.1),
+        ("trainer", "train_sampling_strategy", "group_by_length"),
+        ("trainer", "batch_eval_metrics", True),
+        ("sft", "packing", True),
+        ("sft", "padding_free", True),
+        ("sft", "assistant_only_loss", True),
+        ("sft", "shuffle_dataset", True),
+    ],
+)
+def test_a_setting_that_would_do_harm_is_refused_by_name(folder, tmp_path, base, setting, value):
+    with pytest.raises(ap.ArrowpackError, match=setting):
+        runs.new_trainer(folder, tmp_path, "stored", base, **{setting: value})
+
+
+def test_other_collators_losses_data_and_leaking_models_are_refused(folder, tmp_path):
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=1000))
+    for words, given in {
+        "data_collator": {"data_collator": transformers.default_data_collator},
+        "compute_loss_func": {"compute_loss_func": print},
+        r"pass its \.dataset": {"train_dataset": runs.whole_step_loader(folder, "stored")},
+        "pack=False": {"model": bloom},
+    }.items():
+        with pytest.raises(ap.ArrowpackError, match=words):
+            runs.new_trainer(folder, tmp_path, "stored", given=given)
+    with pytest.raises(ap.ArrowpackError, match="Set max_steps"):
+        runs.new_trainer(folder, tmp_path, "stream", max_steps=-1)
+    trainer = runs.new_trainer(folder, tmp_path, "stored", given={"model": bloom, "isolate": False})
+    assert trainer.model is bloom
+
+
+@pytest.mark.parametrize("step", [2, 4, 6])
+def test_lightning_resumes_in_the_middle_or_at_the_end_of_a_pass(folder, tmp_path, step):
+    def one_pass(folder, kind):
+        return ap.Loader(runs.dataset_of(folder, kind, num_samples=32), GLOBAL_BATCH)
+
+    run = functools.partial(runs.run_lightning, folder, tmp_path, "stored", loader=one_pass)
+    settings, steps = {"max_epochs": 2, "limit_val_batches": 0}, expected(folder, "stored")["steps"]
+    assert by_step(run(**settings)["seen"]) == 2 * steps
+    assert by_step(run(tmp_path / f"step={step}.ckpt", **settings)["seen"]) == (2 * steps)[step:]
+
+
+def test_a_stream_of_unknown_length_restarts_for_validation_but_is_not_saved(folder):
+    loader = Resumable(ap.Loader(runs.dataset_of(folder, "stream"), STEPS))
+    first = runs.ids_in([next(iter(loader))])
+    assert runs.ids_in(loader)[:STEPS] == first
+    with pytest.raises(ap.ArrowpackError, match="Pass steps"):
+        loader.state_dict()
