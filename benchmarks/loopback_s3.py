@@ -119,6 +119,7 @@ class Proxy:
         self._listener = socket.create_server((HOST, 0), backlog=512)
         self.endpoint = f"http://{HOST}:{self._listener.getsockname()[1]}"
         self._closed = threading.Event()
+        self._tasks: set[Any] = set()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
         self._thread.start()
 
@@ -135,12 +136,14 @@ class Proxy:
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # asyncio leaves Nagle's delay on for a listener that it did not make.
         writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._tasks.add(asyncio.current_task())  # The loop alone would not keep it alive.
         upstream: list[Any] = []
         with closing(writer), suppress(OSError, EOFError, asyncio.CancelledError):
             while await self._exchange(reader, writer, upstream):
                 pass
         if upstream:
             upstream[1].close()
+        self._tasks.discard(asyncio.current_task())
 
     async def _exchange(self, reader: Any, writer: Any, upstream: list[Any]) -> bool:
         head = await reader.readuntil(b"\r\n\r\n")

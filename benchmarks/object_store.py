@@ -29,7 +29,9 @@ def measure(corpus_folder: Path, scratch: Path) -> dict[str, Any]:
     batches = BATCHES if weed else 10
     data = scratch / f"object-store-{os.getpid()}"
     with serve(data, weed) as endpoint, closing(Proxy(endpoint, LATENCY)) as proxy:
-        client(endpoint).put(f"{corpus_folder}/", f"{BUCKET}/corpus", recursive=True)
+        # In one part: a range of a multipart object costs SeaweedFS twenty times the CPU.
+        whole = {"recursive": True, "chunksize": 2 << 30, "batch_size": 1}
+        client(endpoint).put(f"{corpus_folder}/", f"{BUCKET}/corpus", **whole)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as rank:
             result = rank.submit(_train, corpus_folder, proxy.endpoint, batches).result()
     shutil.rmtree(data)

@@ -88,9 +88,11 @@ def retry(
     while True:
         try:
             return call()
-        except (ArrowpackError, MemoryError, *expected):
+        except (ArrowpackError, MemoryError):
             raise
         except Exception as fault:
+            if isinstance(fault, expected):
+                raise
             passing, cause = _judge(fault)
             delay = next(delays, None) if passing else None
             if delay is None:

@@ -80,7 +80,8 @@ class RemoteStore:
         self.columns = tuple(manifest.columns)
         self._folder, self._shards = folder, manifest.shards
         self._first_document, self._first_value = manifest.bounds()
-        self._reader = RangeReader(folder, self._shards, cache and RangeCache(cache, cache_size))
+        ranges = RangeCache(cache, cache_size) if cache else None
+        self._reader = RangeReader(folder, self._shards, ranges)
         self._footers: _Recent[dict[str, Ints]] = _Recent(MOST_FOOTERS)
         self._leaves: _Recent[Ints] = _Recent(MOST_LEAVES)
 

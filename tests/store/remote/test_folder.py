@@ -149,6 +149,12 @@ def test_scan_and_filter_equal_the_local_ones_and_skip_the_tokens(s3, corpus_of,
     assert found["input_ids"].to_list() == [record["input_ids"] for record in records[::3]]
 
 
+def test_stats_equal_the_local_ones(s3, corpus):
+    url = s3.upload(corpus)
+    found = str(ap.stats(s3.open(url))).replace(url, "").split()
+    assert found == str(ap.stats(corpus)).replace(corpus._folder.name, "").split()
+
+
 def test_a_query_fails_if_a_shard_changes_under_it(s3, corpus):
     url = s3.upload(corpus)
     frame = ap.scan(url, storage_options=s3.options)
