@@ -67,6 +67,7 @@ class Trainer(transformers.Trainer):
         self.model_accepts_loss_kwargs = self.args.average_tokens_across_devices = True
         self._extras, self._isolate = check_extras(extras), isolate
         self._checkpoint: str | None = None
+        self._before_step: tuple[int, dict[str, Any]] = (-1, {})
         if self.model.config.is_encoder_decoder:
             return
         if "flash" in (self.model.config._attn_implementation or ""):
@@ -154,7 +155,7 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         steps = self.state.global_step
-        step, state = getattr(self, "_before_step", (None, None))
+        step, state = self._before_step
         state = of_all_ranks(state if step == steps else self._run.loader.state_dict())
         if self.args.should_save:  # Written first, so that any complete checkpoint has it.
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{steps}")

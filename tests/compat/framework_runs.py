@@ -28,7 +28,8 @@ from arrowpack.compat.trainer import Trainer
 from arrowpack.compat.trl import SFTTrainer
 from tests import models
 
-VOCABULARY, SEQ_LEN, STEPS, GLOBAL_BATCH, RATE = 1000, 24, 4, 8, 0.1
+# Checkpoints are at step 2, not halfway, where steps taken and steps left would look alike.
+VOCABULARY, SEQ_LEN, STEPS, GLOBAL_BATCH, RATE = 1000, 24, 6, 8, 0.1
 
 
 def dataset_of(folder, kind, **options):
@@ -227,7 +228,8 @@ def run_groups(folder):
 
 def run_prepared(folder):
     config = accelerate.DataLoaderConfiguration(dispatch_batches=False)
-    accelerator, size = accelerate.Accelerator(cpu=True, dataloader_config=config), 32
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    size = STEPS * GLOBAL_BATCH
     datasets = {
         "stored": dataset_of(folder, "stored", num_samples=size),
         "stream": dataset_of(folder, "stream", num_samples=size, rank=0, world_size=1),
@@ -276,7 +278,8 @@ def main(folder):
             record(f"{name} {kind}", run, folder / f"{name}-{kind}", kind)
             checkpoint = checkpoint_of(folder, name, kind)
             record(f"{name} {kind} resumed", run, folder / "resumed", kind, resume=checkpoint)
-    record("epochs", run_trainer, folder / "epochs", "whole", max_steps=-1, num_train_epochs=2)
+    by_epochs = {"max_steps": -1, "num_train_epochs": 2, "save_steps": 1}
+    record("epochs", run_trainer, folder / "epochs", "whole", **by_epochs)
     record("plain", run_plain)
     record("groups", run_groups)
     record("prepared", run_prepared)

@@ -65,7 +65,7 @@ def plain_loop(folder, batches):
         optimizer.zero_grad()
         result["steps"].append(sorted(batch["input_ids"].tolist()))
         result["losses"].append(loss.item())
-        if step in (2, len(batches)):
+        if step % 2 == 0 and len(batches) == STEPS:
             with torch.no_grad():
                 result["validation"].append(loss_alone(model, held_out).item())
     return result | {"weights": pytest.approx(runs.weights_of(model), abs=1e-4)}
@@ -112,7 +112,7 @@ def test_the_logged_loss_is_the_mean_over_a_step_s_targets(recorded, folder, nam
     assert recorded(f"{name} {kind}")[0]["losses"] == close(expected(folder, kind)["losses"])
 
 
-@pytest.mark.parametrize(("name", "count"), [("trainer", 1), ("sft", 1), ("lightning", 2)])
+@pytest.mark.parametrize(("name", "count"), [("trainer", 1), ("sft", 1), ("lightning", 3)])
 def test_every_evaluation_scores_each_target_once(recorded, folder, name, count):
     assert 0 < len(runs.dataset_of(folder, "packed")) % 6 <= 3  # Rank 1 ends on filler alone.
     for result in recorded(f"{name} stored"):
@@ -190,7 +190,7 @@ def test_trainer_s_epochs_each_hold_every_example_once_reshuffled(recorded, fold
     assert recorded("epochs")[0]["losses"] == close(plain["losses"])
 
     settings = {"max_steps": -1, "num_train_epochs": 2}
-    for step in (2, len(batches) - 2):
+    for step in (2, len(batches) // 2, len(batches) - 2):
         resume = folder / "epochs" / f"checkpoint-{step}"
         result = runs.run_trainer(folder, tmp_path, "whole", resume=resume, **settings)
         assert result["losses"] == close(plain["losses"])
@@ -222,7 +222,7 @@ def test_a_checkpoint_of_other_data_or_with_no_position_is_refused(recorded, fol
     with pytest.raises(ap.ArrowpackError, match="ignore_data_skip=True"):
         runs.run_trainer(folder, tmp_path, "stored", resume=saved)
     result = runs.run_trainer(folder, tmp_path, "stored", resume=saved, ignore_data_skip=True)
-    assert by_step(result["seen"]) == expected(folder, "stored")["steps"][:2]
+    assert by_step(result["seen"]) == expected(folder, "stored")["steps"][: STEPS - 2]
 
 
 @pytest.mark.parametrize(
@@ -258,10 +258,10 @@ def test_other_collators_losses_data_and_leaking_models_are_refused(folder, tmp_
     assert trainer.model is bloom
 
 
-@pytest.mark.parametrize("step", [2, 4, 6])
+@pytest.mark.parametrize("step", [2, 6, 8])
 def test_lightning_resumes_in_the_middle_or_at_the_end_of_a_pass(folder, tmp_path, step):
     def one_pass(folder, kind):
-        return ap.Loader(runs.dataset_of(folder, kind, num_samples=32), GLOBAL_BATCH)
+        return ap.Loader(runs.dataset_of(folder, kind, num_samples=48), GLOBAL_BATCH)
 
     run = functools.partial(runs.run_lightning, folder, tmp_path, "stored", loader=one_pass)
     settings, steps = {"max_epochs": 2, "limit_val_batches": 0}, expected(folder, "stored")["steps"]
