@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from arrowpack.training.isolation import check_isolation
     from arrowpack.training.loader import Loader
     from arrowpack.training.packed import PackedDataset
-    from arrowpack.training.recipe import Recipe, load_recipe
-    from arrowpack.training.streaming import StreamingDataset
+    from arrowpack.training.recipe.load import Recipe, load_recipe
+    from arrowpack.training.stream.dataset import StreamingDataset
 
 _HOMES = {
     "ArrowpackError": "errors",
@@ -36,14 +36,14 @@ _HOMES = {
     "Corpus": "store.corpus",
     "Loader": "training.loader",
     "PackedDataset": "training.packed",
-    "Recipe": "training.recipe",
-    "StreamingDataset": "training.streaming",
+    "Recipe": "training.recipe.load",
+    "StreamingDataset": "training.stream.dataset",
     "check_isolation": "training.isolation",
     "collate": "training.batch",
     "convert": "conversion.convert",
     "export": "conversion.exporting",
     "import_corpus": "conversion.importing",
-    "load_recipe": "training.recipe",
+    "load_recipe": "training.recipe.load",
     "plan": "analysis.plan",
     "scan": "store.scan",
     "show": "analysis.show",

@@ -4,6 +4,7 @@ Items and errors arrive in order, and closing the consumer ends the thread.
 """
 
 import queue
+import sys
 import threading
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
     """Yield `items`, while a thread makes up to `depth` more."""
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     room = threading.Semaphore(depth)
-    closed = threading.Event()
+    closed, is_finalizing = threading.Event(), sys.is_finalizing
 
     def produce() -> None:
         iterator = None
@@ -46,5 +47,6 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
     finally:
         closed.set()
         room.release()
-        if thread is not threading.current_thread():
+        # At exit a daemon thread no longer runs, and this module's names may be gone.
+        if not is_finalizing() and thread is not threading.current_thread():
             thread.join(_JOIN_SECONDS)

@@ -5,9 +5,11 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 IGNORE = -100
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GOLDEN_TOKENIZER = Path(__file__).parent / "golden/v1/text/_tokenizer"  # needs no download
 WORDS = ["the", "a", "river", "stone", "42", "it's", "naïve", "日本語", "runs", "over,", "light."]
 WORDS += ["\n", "(x)", "--", "Привет"]
 

@@ -16,7 +16,7 @@ from arrowpack.kernels import blend
 from arrowpack.store.ragged import Ints
 from arrowpack.training.best_fit import BestFitDataset
 from arrowpack.training.blended import BlendedDataset
-from arrowpack.training.recipe import Recipe
+from arrowpack.training.recipe.load import Recipe
 
 MANY_EPOCHS, FEW_EPOCHS = 4, 0.01
 _COLUMNS = 60

@@ -8,7 +8,7 @@ from typing import Any
 
 from arrowpack.errors import OptionError, ResumeError
 from arrowpack.training.blended import BlendedDataset
-from arrowpack.training.recipe import Recipe, load_recipe
+from arrowpack.training.recipe.load import Recipe, load_recipe
 from arrowpack.training.state import State
 
 RecipeLike = Recipe | str | os.PathLike[str] | Mapping[str, Any]

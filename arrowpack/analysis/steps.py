@@ -17,7 +17,7 @@ from arrowpack.store.documents import FILE, RECORD
 from arrowpack.store.ragged import Ints
 from arrowpack.training.batch import build_batch
 from arrowpack.training.ranks import find_rank
-from arrowpack.training.recipe import Recipe
+from arrowpack.training.recipe.load import Recipe
 from arrowpack.training.rows import Rows
 
 

@@ -95,7 +95,7 @@ def _no_warnings() -> Iterator[None]:
 class _Lengths:
     """As much of a store as packing needs, at 8 bytes a document. No token is unpacked."""
 
-    tokenizer, read_ahead = None, 0
+    tokenizer, read_ahead, distant = None, 0, False
 
     def __init__(self, corpus: Corpus) -> None:
         self.name, self.documents = name_of(corpus), len(corpus)

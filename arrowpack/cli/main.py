@@ -3,11 +3,11 @@
 import argparse
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from arrowpack.analysis.terminal import printable
 from arrowpack.errors import ArrowpackError
 
 # Each command's module has `configure(parser)` and `run(args)`. Only the chosen one is imported.
@@ -23,8 +23,7 @@ COMMANDS = {
     "preprocess": ("preprocess", "write Megatron files, with PackTron's flags"),
     "pack-pairs": ("pack_pairs", "join short source and target lines into longer ones"),
 }
-# Messages quote users' files, whose control characters must not drive the terminal.
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_SUMMARY = "arrowpack.summary"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,9 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-_SUMMARY = "arrowpack.summary"
-
-
 class _Terminal(logging.Handler):
     """Summaries are results, and go to standard output. Warnings go to standard error."""
 
@@ -84,5 +80,5 @@ class _Terminal(logging.Handler):
 
 
 def _printable(text: str) -> str:
-    escaped = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-    return escaped.encode(errors="backslashreplace").decode()
+    """Messages quote users' files, whose control characters must not drive the terminal."""
+    return "\n".join(map(printable, text.split("\n")))

@@ -89,7 +89,7 @@ def pack_data_dir(
 
 def isolate_pairs(model: Any) -> None:
     """Make `model(**batch).loss` of a batch of packed pairs that of the pairs run one by one."""
-    from arrowpack.compat._pair_masks import install
+    from arrowpack.compat.pair_masks import install
 
     install(model)
 

@@ -24,11 +24,11 @@ from arrowpack.training.dataset import SampleDataset
 from arrowpack.training.isolation import check_isolation
 from arrowpack.training.loader import Loader
 from arrowpack.training.state import as_states, parsed
-from arrowpack.training.streaming import StreamingDataset
+from arrowpack.training.stream.dataset import StreamingDataset
 
 __all__ = ["Trainer"]
 
-optional("accelerate", "dev")
+optional("accelerate", "trainer")
 _STATE_FILE = "arrowpack_state.json"
 
 

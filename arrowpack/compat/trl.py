@@ -7,7 +7,7 @@ from arrowpack.errors import OptionError, optional
 
 __all__ = ["SFTTrainer"]
 
-trl, datasets = optional("trl", "dev"), optional("datasets", "dev")
+trl, datasets = optional("trl", "trl"), optional("datasets", "trl")
 
 _PACKED = "BestFitDataset packs already, and extras= adds flash attention's lengths"
 _MASKED = "Conversion decides the targets, by its format and train_on"

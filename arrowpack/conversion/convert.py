@@ -11,7 +11,7 @@ from arrowpack.conversion.plan import as_unicode
 from arrowpack.conversion.request import Request
 from arrowpack.conversion.run import carry_out
 from arrowpack.conversion.summary import log_summary
-from arrowpack.conversion.task import Job, Progress
+from arrowpack.conversion.task import Job, Progress, stored_location
 from arrowpack.encode.bundle import load_bundle
 from arrowpack.encode.encoder import ON_ERROR, Encoder, format_options
 from arrowpack.encode.kept import parse_kept
@@ -74,8 +74,7 @@ def convert(
     process that ends while others still have tasks returns None.
     """
     began = time.monotonic()
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
-        raise OptionError(f"output must be a folder's path or URL, not {output!r}.")
+    folder = open_folder(output, storage_options)
     index, count = _process(process_index, process_count, overwrite)
     options = format_options(
         format=format,
@@ -102,8 +101,10 @@ def convert(
         keys=(*encoder.format.keys, *(column.key for column in kept)),
         storage_options=storage_options or {},
     )
-    folder = open_folder(output, storage_options)
     found = find_inputs(inputs, reading, split=split, manifest=manifest, exclude=folder.location)
+    inside = stored_location(folder.name, folder.location).rstrip("/") + "/"
+    if own := [i.name for i in found if stored_location(i.name, i.location).startswith(inside)]:
+        raise OptionError(f"{own[0]}: this input lies in the output. Choose another --output.")
     if (count > 1 or executor == "ray") and not all(input.stamp for input in found):
         once = next(input.name for input in found if not input.stamp)
         raise OptionError(f"{once}: only one local process can read it. Save it as files first.")
@@ -117,6 +118,7 @@ def convert(
         max_documents=None if max_documents is None else whole("max_documents", max_documents, 1),
         shard_tokens=whole("shard_tokens", shard_tokens, 1),
         compression=one_of("compression", compression, COMPRESSIONS),
+        listed=manifest is not None,
         append=append,
         overwrite=overwrite,
         process_index=index,

@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 import orjson
 
 from arrowpack.errors import CorpusError
-from arrowpack.sources.records import Input
+from arrowpack.sources.records import Input, text_size
 from arrowpack.store.folder import Folder
 from arrowpack.store.manifest import WORK, Shard
 
@@ -24,8 +24,6 @@ Task = list[tuple[int, int, int | None]]
 
 RUN_FILE = re.compile(r"_run-(\d+)\.json")
 _BYTES_A_TOKEN = 3  # of text; low, so that most tasks give one shard
-_COMPRESSION_RATIO = 3
-_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet")
 # Unless that makes them tiny, there are enough tasks to keep a large machine busy.
 _ENOUGH_TASKS, _SMALLEST_TASK = 128, 64 << 20
 
@@ -112,10 +110,7 @@ def make_tasks(
     inputs: Sequence[Input], shard_tokens: int, divisible: Callable[[Input], bool]
 ) -> list[Task]:
     """Group small inputs and divide large ones, in order, into tasks of about a shard each."""
-    weights = [
-        input.size * (_COMPRESSION_RATIO if input.name.lower().endswith(_COMPRESSED) else 1)
-        for input in inputs
-    ]
+    weights = list(map(text_size, inputs))
     target = min(shard_tokens * _BYTES_A_TOKEN, max(sum(weights) // _ENOUGH_TASKS, _SMALLEST_TASK))
     target = max(target, 4096)
     tasks: list[Task] = []

@@ -33,6 +33,7 @@ class Request:
     max_documents: int | None
     shard_tokens: int
     compression: str
+    listed: bool  # by a manifest, so that each machine may have copies of its own
     append: bool
     overwrite: bool
     process_index: int

@@ -3,6 +3,7 @@
 Work is reused only for the same inputs, options and tokenizer. Nothing here writes.
 """
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,9 +20,11 @@ from arrowpack.errors import CorpusError
 from arrowpack.sources.records import Input
 from arrowpack.store.folder import Folder
 from arrowpack.store.layout import checked_footer
-from arrowpack.store.manifest import MANIFEST, Shard
+from arrowpack.store.manifest import MANIFEST, Shard, read_manifest
 from arrowpack.store.output import refuse_foreign_files
 from arrowpack.store.verify import check_hash
+
+logger = logging.getLogger(__name__)
 
 # What an append may change: how its own files are read, and not what a document looks like.
 _OWN_TO_A_RUN = {
@@ -49,6 +52,8 @@ class _Differs(CorpusError):
 def survey(request: Request) -> Agenda:
     folder = request.folder
     replacing = request.overwrite and not request.append
+    # Before the plans, since a run that is sealed meanwhile writes its plan first.
+    finished_runs = _finished_runs(folder)
     try:
         plans = read_plans(folder)
     except CorpusError:
@@ -58,8 +63,11 @@ def survey(request: Request) -> Agenda:
     sealed = [plan for plan in plans if plan.receipts is not None]
     unfinished = plans[-1] if len(plans) > len(sealed) else None
     try:
-        if not plans and MANIFEST in folder.names():
-            raise _Differs(f"{folder.name}: it holds a corpus that convert cannot add to.")
+        if finished_runs > len(sealed):
+            raise _Differs(
+                f"{folder.name}: it holds a corpus that was imported, or has lost "
+                f"_run-{len(sealed):03}.json, so convert cannot mend it or add to it."
+            )
         if not sealed:
             refuse_foreign_files(folder, resuming=bool(plans), overwrite=replacing)
             return Agenda([], request.inputs, unfinished, clear=replacing and not plans)
@@ -74,6 +82,13 @@ def survey(request: Request) -> Agenda:
             return Agenda([], request.inputs, clear=True)
         remedy = "Convert into another --output." if request.append else _OVERWRITE
         raise CorpusError(f"{difference} {remedy}") from None
+
+
+def _finished_runs(folder: Folder) -> int:
+    try:
+        return len(read_manifest(folder).runs)
+    except CorpusError:
+        return int(MANIFEST in folder.names())
 
 
 def difference(request: Request, plan: Plan, ignoring: set[str] | None = None) -> str | None:
@@ -97,11 +112,15 @@ def _seen_inputs(plan: Plan) -> Iterator[tuple[int, Seen]]:
 
 
 def _is_unchanged(seen: Seen, input: Input) -> bool:
-    return bool(input.stamp) and (seen["size"], seen["stamp"]) == (input.size, input.stamp)
+    if not input.stamp or (seen["size"], seen["stamp"]) != (input.size, input.stamp):
+        return False
+    # Another file can have the same size and time. This one was moved only if the old one is gone.
+    place = stored_location(input.name, input.location)
+    return place == seen["location"] or not os.path.exists(seen["location"])
 
 
 def _changed(request: Request, input: Input) -> _Differs:
-    why = "has changed since (its size or its time)" if input.stamp else "cannot be compared"
+    why = "has changed since (its size, time or place)" if input.stamp else "cannot be compared"
     return _Differs(f"{request.folder.name}: it holds a corpus, and {input.name} {why}.")
 
 
@@ -117,7 +136,8 @@ def _same_run(request: Request, sealed: Sequence[Plan]) -> list[dict[int, Input]
     known = {}
     for index, seen in _seen_inputs(plan):
         input = request.inputs[index]
-        if not _is_unchanged(seen, input):
+        moved = stored_location(input.name, input.location) != seen["location"]
+        if not _is_unchanged(seen, input) or (moved and request.overwrite):
             raise _changed(request, input)
         known[index] = replace(input, name=seen["name"])
     return [known if other is plan else {} for other in sealed]
@@ -138,7 +158,7 @@ def _sort_for_append(
     places = [stored_location(input.name, input.location) for input in request.inputs]
     present = set(places)
     known: list[dict[int, Input]] = [{} for _ in sealed]
-    new = []
+    new, otherwise = [], ""
     for input, place in zip(request.inputs, places, strict=True):
         alike = by_looks.get((file_name(input), input.size, input.stamp), ())
         moved = (e for e in alike if e[1] not in known[e[0].run] and _is_gone(e[2], present))
@@ -151,8 +171,19 @@ def _sort_for_append(
             raise _changed(request, input)
         if plan.settings["max_documents"] != request.max_documents:
             raise _Differs(f"{input.name}: {request.folder.name} holds only its first documents.")
-        if not difference(request, plan):
+        if differs := difference(request, plan):
+            otherwise = f"{input.name}: {request.folder.name} holds it already, with {differs}."
+        else:
             known[plan.run][index] = replace(input, name=seen["name"])
+    if otherwise and not new and not any(known):
+        raise _Differs(otherwise)
+    looks = {(name, size) for name, size, _ in by_looks if size}
+    if copies := [input.name for input in new if (file_name(input), input.size) in looks]:
+        logger.warning(
+            "%s of the new inputs, such as %s, have the name and size of one that %s holds. "
+            "If they are copies, their documents will be there twice.",
+            *(len(copies), copies[0], request.folder.name),
+        )
     return known, new
 
 
@@ -192,15 +223,31 @@ def pending_jobs(request: Request, plan: Plan, inputs: Sequence[Input]) -> list[
     return [request.job(plan, t, at_hand) for t in _own_tasks(request, plan) if not is_done(t)]
 
 
+def refuse_stale(
+    request: Request, plan: Plan, inputs: Sequence[Input], receipts: Sequence[Receipt]
+) -> None:
+    """Refuse to seal if an input has changed since another process converted it."""
+    for number, (task, receipt) in enumerate(zip(plan.tasks, receipts, strict=True)):
+        for (index, _, _), seen in zip(task, receipt["inputs"], strict=True):
+            input = inputs[index]
+            if seen["size"] != input.size or (seen["stamp"] != input.stamp and not request.listed):
+                raise CorpusError(
+                    f"{input.name}: it has changed since it was converted. Run the same command "
+                    f"again with --process-index {number % request.process_count}."
+                )
+
+
 def read_receipts(folder: Folder, plan: Plan) -> dict[int, Receipt]:
     """Return the receipts in a run's work folder."""
     present = {f"{plan.work}/{name}" for name in folder.names(plan.work)}
     receipts = {}
-    for task in range(len(plan.tasks)):
-        if (name := receipt_file(plan.work, task)) in present:
-            # It is gone if another process has just sealed the run.
-            with suppress(FileNotFoundError, orjson.JSONDecodeError):
-                receipts[task] = orjson.loads(folder.read(name))
+
+    def read(task: int) -> None:
+        # It is gone if another process has just sealed the run.
+        with suppress(FileNotFoundError, orjson.JSONDecodeError):
+            receipts[task] = orjson.loads(folder.read(receipt_file(plan.work, task)))
+
+    folder.each(read, [t for t in range(len(plan.tasks)) if receipt_file(plan.work, t) in present])
     return receipts
 
 

@@ -6,22 +6,23 @@ on files that appear whole. The lock only saves a second process from repeating 
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from arrowpack.conversion.plan import Plan, read_plans, receipt_file
 from arrowpack.conversion.request import Request
 from arrowpack.conversion.reuse import (
-    Agenda,
     difference,
     mending_jobs,
     pending_jobs,
     read_receipts,
+    refuse_stale,
     survey,
 )
 from arrowpack.conversion.seal import discard_run, manifest_of, seal_run
 from arrowpack.conversion.task import Job
 from arrowpack.errors import CorpusError
+from arrowpack.sources.records import Input
 from arrowpack.store.folder import Folder
 from arrowpack.store.manifest import Manifest, read_manifest
 from arrowpack.store.output import clear
@@ -30,6 +31,7 @@ from arrowpack.store.verify import changed_tokenizer_files
 logger = logging.getLogger(__name__)
 
 Execute = Callable[[Sequence[Job]], None]
+_LOCK = ".lock-"
 
 
 @dataclass(frozen=True)
@@ -40,29 +42,41 @@ class Result:
 
 
 def carry_out(request: Request, execute: Execute) -> Result:
-    folder = request.folder
     agenda = survey(request)
     mended = 0
     for plan, inputs in zip(agenda.sealed, agenda.known, strict=True):
         mended += _mend(request, plan, mending_jobs(request, plan, inputs), execute)
-    converted = 0
-    if agenda.new:
-        converted, sealed = _convert(request, agenda, execute)
-        if not sealed:
-            return Result(None, converted, mended)
+    if not agenda.new:
+        return Result(_publish(request, tidy=request.process_count == 1), 0, mended)
 
+    if agenda.unfinished and agenda.unfinished.id == request.plan_id(agenda.new):
+        plan = agenda.unfinished
+    else:
+        plan = request.plan(agenda.new, agenda.sealed)
+    with _turn(request, plan):
+        now = survey(request)
+        # Another process may have finished while this one planned or waited.
+        if (len(now.sealed), len(now.new)) == (len(agenda.sealed), len(agenda.new)):
+            if now.clear:
+                clear(request.folder)
+            converted, sealed = _convert(request, plan, agenda.new, execute)
+            return Result(_publish(request, tidy=True) if sealed else None, converted, mended)
+    return carry_out(request, execute)
+
+
+def _publish(request: Request, tidy: bool) -> Manifest:
+    """Make the tokenizer and the manifest those of the sealed runs, if they are not already."""
+    folder = request.folder
     plans = [plan for plan in read_plans(folder) if plan.receipts is not None]
     manifest = manifest_of(plans)
     if changed_tokenizer_files(folder, manifest):
         request.encoder.bundle.save_in(folder)
     if not _is_written(folder, manifest):
         manifest.write(folder)
-    names = folder.names()
-    for plan in plans:
-        # Once a run is sealed, only a process that mends it has any use for its work folder.
-        if plan.work in names and (agenda.new or request.process_count == 1):
-            folder.remove(plan.work)
-    return Result(manifest, converted, mended)
+    # Once a run is sealed, only another process that is mending it has a use for its work folder.
+    for name in {plan.work for plan in plans}.intersection(folder.names() if tidy else ()):
+        folder.remove(name)
+    return manifest
 
 
 def _is_written(folder: Folder, manifest: Manifest) -> bool:
@@ -83,40 +97,52 @@ def _mend(request: Request, plan: Plan, jobs: list[Job], execute: Execute) -> in
     return len(jobs)
 
 
-def _convert(request: Request, agenda: Agenda, execute: Execute) -> tuple[int, bool]:
-    """Run this process's share of the new run. Return its task count, and whether it is sealed."""
+def _convert(
+    request: Request, plan: Plan, inputs: list[Input], execute: Execute
+) -> tuple[int, bool]:
+    """Run this process's share of a plan. Return its task count, and whether the run is sealed."""
     folder = request.folder
-    plan = agenda.unfinished
-    if plan is None or plan.id != request.plan_id(agenda.new):
-        plan = request.plan(agenda.new, agenda.sealed)
-    with _turn(folder, f"{plan.work}/lock-{request.process_index}"):
-        if agenda.clear:
-            clear(folder, sparing=plan.work)
-        plan = _freeze(request, plan)
-        jobs = pending_jobs(request, plan, agenda.new) if plan.receipts is None else []
-        try:
-            for job in jobs:
-                folder.remove(receipt_file(plan.work, job.task))  # It no longer holds.
-            if jobs:
-                execute(jobs)
-        except FileNotFoundError:
-            # The work folder is gone: another process has sealed this run, or has replaced it.
-            if _current(folder, plan).receipts is None:
-                raise
-        receipts = read_receipts(folder, plan)
+    plan, jobs = _freeze(request, plan), []
+    try:
+        if plan.receipts is None:
+            folder.make(plan.work)
+            jobs = pending_jobs(request, plan, inputs)
+        for job in jobs:
+            folder.remove(receipt_file(plan.work, job.task))  # It no longer holds.
+        if jobs:
+            execute(jobs)
+    except FileNotFoundError:
+        # The work folder is gone: another process has sealed this run, or has replaced it.
         if _current(folder, plan).receipts is None:
-            if len(receipts) < len(plan.tasks):
-                return len(jobs), False
-            seal_run(folder, plan, [receipts[task] for task in range(len(plan.tasks))])
+            raise
+    found = read_receipts(folder, plan)
+    if _current(folder, plan).receipts is None:
+        if len(found) < len(plan.tasks):
+            return len(jobs), False
+        receipts = [found[task] for task in range(len(plan.tasks))]
+        refuse_stale(request, plan, inputs, receipts)
+        seal_run(folder, plan, receipts)
     return len(jobs), True
 
 
-def _turn(folder: Folder, lock: str) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _turn(request: Request, plan: Plan) -> Iterator[None]:
+    """Hold this process index's lock, waiting if another process has it for the same plan."""
+    folder, name = request.folder, f"{_LOCK}{request.process_index}"
     try:
-        return folder.lock(lock, wait=False)
+        lock = folder.lock(name, wait=False)
     except TimeoutError:
-        logger.warning("%s: waiting for the same conversion in another process.", folder.name)
-        return folder.lock(lock, wait=True)
+        for other in read_plans(folder)[plan.run :]:
+            if other.receipts is None and other.id != plan.id:
+                raise _in_the_way(request, other) from None
+        logger.warning("%s: waiting for a conversion in another process.", folder.name)
+        lock = folder.lock(name, wait=True)
+    with lock:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                folder.remove(name)
 
 
 def _freeze(request: Request, plan: Plan) -> Plan:
@@ -133,21 +159,25 @@ def _freeze(request: Request, plan: Plan) -> Plan:
         if stored.receipts is not None or not _may_discard(request, stored):
             break
         discard_run(folder, stored)
-    folder.remove(plan.work)
-    raise CorpusError(
-        f"{folder.name}: another conversion, with {difference(request, stored) or 'other inputs'}, "
-        "has begun here. Let it finish or run it again, pass --overwrite to discard its work, "
-        "or choose another --output."
+    raise _in_the_way(request, stored)
+
+
+def _in_the_way(request: Request, other: Plan) -> CorpusError:
+    differs = difference(request, other) or "other inputs"
+    return CorpusError(
+        f"{request.folder.name}: another conversion, with {differs}, has begun here. Let it finish "
+        "or run it again, pass --overwrite to discard it once it has stopped, or choose another "
+        "--output."
     )
 
 
 def _may_discard(request: Request, plan: Plan) -> bool:
     """Whether an unsealed run has stopped, and has no finished work that was not given up."""
     folder = request.folder
-    for name in folder.names(plan.work):
-        if name.startswith("lock-"):
+    for name in folder.names():
+        if name.startswith(_LOCK) and name != f"{_LOCK}{request.process_index}":
             try:
-                with folder.lock(f"{plan.work}/{name}", wait=False):
+                with folder.lock(name, wait=False):
                     pass
             except TimeoutError:
                 return False

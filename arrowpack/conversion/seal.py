@@ -13,7 +13,7 @@ import orjson
 
 from arrowpack.conversion.plan import Plan, Receipt
 from arrowpack.encode.encoder import MOST_REJECTED, RECORDS, REJECTED
-from arrowpack.errors import CorpusError, InputError
+from arrowpack.errors import InputError
 from arrowpack.store.content_hash import combine
 from arrowpack.store.folder import Folder
 from arrowpack.store.layout import checked_footer
@@ -27,29 +27,24 @@ def rejections_file(run: int) -> str:
 
 def seal_run(folder: Folder, plan: Plan, receipts: list[Receipt]) -> Plan:
     """Check a run's work, and record it in the run's file."""
+    shards = [shard for receipt in receipts for shard in receipt["shards"]]
+    folder.each(lambda shard: len(checked_footer(folder, shard)), shards)
     bases: Counter[int] = Counter()  # of each input, the lines in the pieces so far
-    sizes: dict[int, int] = {}
     rejections = []
     for task, receipt in zip(plan.tasks, receipts, strict=True):
         for shard in receipt["shards"]:
-            checked_footer(folder, shard)
             shard["record_base"] = bases[task[0][0]]
         for piece, unit, number, fault in receipt["rejections"]:
             place = {"file": receipt["inputs"][piece]["name"], "unit": unit}
             rejections.append(place | {"line": bases[task[piece][0]] + number, "reason": fault})
         for (index, _, _), seen in zip(task, receipt["inputs"], strict=True):
             bases[index] += seen["units"]
-            if sizes.setdefault(index, seen["size"]) != seen["size"]:
-                raise CorpusError(
-                    f"{seen['name']}: it changed while its parts were converted. "
-                    "Run the same command again, on every process."
-                )
     if plan.receipts is None:
         _refuse_if_useless(folder, plan, receipts, rejections)
         if rejections:
             lines = b"".join(orjson.dumps(entry) + b"\n" for entry in rejections)
             folder.write(rejections_file(plan.run), lines)
-    listed = {shard["name"] for receipt in receipts for shard in receipt["shards"]}
+    listed = {shard["name"] for shard in shards}
     for name in folder.names():
         if name.startswith(plan.shard_prefix) and name.endswith(".parquet") and name not in listed:
             folder.remove(name)  # from a task that was redone on a changed input

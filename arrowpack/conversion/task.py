@@ -4,6 +4,7 @@ Reading, encoding and writing overlap, with a bounded number of chunks between t
 the same bytes wherever it runs, and its receipt is written last.
 """
 
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
@@ -122,7 +123,11 @@ class _Tally:
 
 def stored_location(name: str, location: str) -> str:
     """Return an input's place as a corpus may record it: a URL's name holds no credentials."""
-    return as_unicode(name if "://" in location else location)
+    if not location or "://" in location:
+        return as_unicode(name)
+    # A Hub snapshot's files are links to blobs, so only the folder is resolved.
+    folder, file = os.path.split(location)
+    return as_unicode(os.path.join(os.path.realpath(folder), file))
 
 
 def _chunks(job: Job) -> Iterator[tuple[int, Chunk]]:

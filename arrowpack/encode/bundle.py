@@ -33,6 +33,7 @@ _HUB_SECONDS = 24 * 3600
 # Anything larger in a model's folder is weights.
 _LARGEST_FILE = 128 << 20
 
+# A stream's saved state holds a hash of their ids, so these texts must not change.
 PROBES = (
     "Hello, world! It's 12345.678 o'clock; they'VE   gone.\n\n\tdef f(x):\r\n        return x  ",
     " leading space, naïve cafe\u0301, Straße, 日本語のテキスト、中文。Привет 👩\u200d👩\u200d👧",
@@ -48,6 +49,8 @@ class Facts:
     fingerprint: str  # hash of all that decides the ids of a text
     prefix: list[int]  # what the tokenizer itself puts before a text
     suffix: list[int]  # and after it
+    # The same two for a pair's target, or None if the tokenizer has another model for targets.
+    target_frame: list[list[int]] | None
     bos_id: int | None
     eos_id: int | None
     pad_id: int | None
@@ -149,16 +152,24 @@ def _capture(name: str, tokenizer: Any) -> Bundle:
     special |= zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
     if len(vocabulary) <= len(special) + 1:
         raise OptionError(f'Tokenizer "{name}" has no vocabulary. Is its tokenizer.json missing?')
-    prefix, suffix = _frame(name, tokenizer)
+    body = tokenizer(PROBES[0], add_special_tokens=False, verbose=False)["input_ids"]
+    frame = _frame(body, tokenizer(PROBES[0], verbose=False)["input_ids"])
+    if frame is None:
+        raise OptionError(f'Tokenizer "{name}" changes a text when it adds its special tokens.')
+    try:
+        target_frame = _frame(body, tokenizer(text_target=PROBES[0], verbose=False)["input_ids"])
+    except Exception:  # A multilingual tokenizer with no target language fails in many ways.
+        target_frame = None
     portable = _is_portable(tokenizer, files)
     deciding = [files["tokenizer.json"]] if portable else list(files.values())
-    settings = [prefix, suffix, tokenizer.eos_token_id, tokenizer.chat_template]
+    settings = [frame, target_frame, tokenizer.eos_token_id, tokenizer.chat_template]
     facts = Facts(
         vocab_size=vocabulary[-1][0] + 1,
         vocabulary=xxhash.xxh3_64_hexdigest(json.dumps(vocabulary).encode()),
         fingerprint=xxhash.xxh3_64_hexdigest(b"".join([*deciding, orjson.dumps(settings)])),
-        prefix=prefix,
-        suffix=suffix,
+        prefix=frame[0],
+        suffix=frame[1],
+        target_frame=target_frame,
         bos_id=tokenizer.bos_token_id,
         eos_id=tokenizer.eos_token_id,
         pad_id=tokenizer.pad_token_id,
@@ -171,14 +182,12 @@ def _capture(name: str, tokenizer: Any) -> Bundle:
     return Bundle(name, facts, files | {FACTS_FILE: orjson.dumps(asdict(facts))})
 
 
-def _frame(name: str, tokenizer: Any) -> tuple[list[int], list[int]]:
-    """Return the ids that the tokenizer puts before and after any text."""
-    framed = tokenizer(PROBES[0], verbose=False)["input_ids"]
-    body = tokenizer(PROBES[0], add_special_tokens=False, verbose=False)["input_ids"]
+def _frame(body: list[int], framed: list[int]) -> list[list[int]] | None:
+    """Return the ids that were put before and after a text's own."""
     for start in range(len(framed) - len(body) + 1):
         if framed[start : start + len(body)] == body:
-            return framed[:start], framed[start + len(body) :]
-    raise OptionError(f'Tokenizer "{name}" changes a text when it adds its special tokens.')
+            return [framed[:start], framed[start + len(body) :]]
+    return None
 
 
 def _is_portable(tokenizer: Any, files: Mapping[str, bytes]) -> bool:

@@ -53,7 +53,7 @@ def format_options(**given: Any) -> FormatOptions:
     """Build options from a user's, reading templates that were given as files."""
     for key in ("chat_template", "prompt_template"):
         value = given.get(key)
-        if isinstance(value, os.PathLike) or (value is not None and "{" not in value):
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and "{" not in value):
             try:
                 given[key] = Path(value).read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
@@ -119,7 +119,7 @@ class Encoder:
             with _LOADING:
                 if not self._loaded:
                     tokenizer = _shared_tokenizer(self.bundle, self.engine)
-                    module, _, name = FORMATS[self.options.format].partition(".")
+                    module, _, name = FORMATS[self.options.format].rpartition(".")
                     kind = getattr(import_module(f"arrowpack.encode.{module}"), name)
                     self._loaded.append((tokenizer, kind(tokenizer, self.options)))
         return self._loaded[0]

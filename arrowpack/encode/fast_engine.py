@@ -8,6 +8,7 @@ sample as it runs.
 import logging
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -16,8 +17,9 @@ import orjson
 
 from arrowpack.encode.bundle import PROBES, Bundle
 from arrowpack.encode.engines import Engine
+from arrowpack.encode.long_text import encode_in_parts
 from arrowpack.errors import ArrowpackError
-from arrowpack.store.ragged import Ragged
+from arrowpack.store.ragged import Ids, Ragged
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +40,9 @@ PROVEN_PATTERNS = {
 }
 # The reference folds this letter to "s" in the patterns' contractions, and fastokens does not.
 _LONG_S = "\u017f"
-# The reference is some 25 times slower, so this share of the text costs about 3% of the time.
-_SAMPLE_SHARE, _SAMPLE_CHARS = 1 / 1000, 1000
+# The reference is some 40 times slower, so this share of the text costs about 2% of the time.
+_SAMPLE_SHARE, _SAMPLE_CHARS = 1 / 2000, 1000
+_PART_CHARS = 8192
 
 
 def fast_engine(bundle: Bundle, reference: Engine) -> "FastEngine | None":
@@ -48,9 +51,11 @@ def fast_engine(bundle: Bundle, reference: Engine) -> "FastEngine | None":
     reason = _unproven(spec)
     if reason is None:
         try:
-            engine = FastEngine(spec, reference)
-            texts = [*PROBES, *(f"a {t['content']} b" for t in spec["added_tokens"][:300])]
-            if _equal(engine.encode_unchecked(texts, False), reference.encode(texts, False)):
+            with ThreadPoolExecutor(1) as pool:  # Each engine takes tenths of a second to load.
+                texts = [*PROBES, *(f"a {t['content']} b" for t in spec["added_tokens"][:300])]
+                loading = pool.submit(FastEngine, spec, reference)
+                expected, engine = reference.encode(texts, False), loading.result()
+            if _equal(engine.encode_unchecked(texts, False), expected):
                 return engine
             reason = "it differs from the reference on the start-up probes"
         except (ImportError, ValueError) as error:
@@ -147,18 +152,36 @@ class FastEngine:
         return ids
 
     def encode_unchecked(self, texts: list[str], parse_special: bool) -> Ragged:
-        if not any(map(self._is_risky, texts)):
-            try:
-                ids, offsets = self._fast.encode_batch_flat(texts, False, not parse_special)
-                return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
-            except ValueError:
-                pass  # A byte with no token, or a very long run of one character.
-        if len(texts) == 1:
-            return self._reference.encode(texts, parse_special)
-        return Ragged.join([self.encode_unchecked([text], parse_special) for text in texts])
+        if (ids := self._try(texts, parse_special)) is not None:
+            return ids
+
+        def encode(text: str) -> Ids:
+            return (
+                self._try([text], parse_special) or self._reference.encode([text], parse_special)
+            ).values
+
+        def sparingly(text: str) -> Ids:
+            """Give the reference only the parts of a text that need it."""
+            if len(text) < 2 * _PART_CHARS:
+                return encode(text)
+            ids = self._try([text], parse_special)
+            return ids.values if ids else encode_in_parts(text, encode, _PART_CHARS)
+
+        return Ragged.of(list(map(sparingly, texts)))
+
+    def _try(self, texts: list[str], parse_special: bool) -> Ragged | None:
+        if any(map(self._is_risky, texts)):
+            return None
+        try:
+            ids, offsets = self._fast.encode_batch_flat(texts, False, not parse_special)
+        except ValueError:  # A byte with no token, or a very long run of one character.
+            return None
+        return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
 
     def _is_risky(self, text: str) -> bool:
-        return _LONG_S in text or bool(self._awkward and self._awkward.search(text))
+        # Looking for the letter alone takes no time in a text that has only Latin-1.
+        is_folded = _LONG_S in text and f"'{_LONG_S}" in text
+        return is_folded or bool(self._awkward and self._awkward.search(text))
 
     def _compare(self, text: str, ids: Ragged, parse_special: bool) -> None:
         if len(text) > 2 * _SAMPLE_CHARS:

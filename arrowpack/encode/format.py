@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from arrowpack.errors import RecordError, one_of
+from arrowpack.errors import OptionError, RecordError, one_of
 from arrowpack.sources.fields import MissingField, lookup
 from arrowpack.sources.records import Record
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Each format's module and class. They load on use, so plain text pays for no template engine.
 FORMATS = {
     "text": "text.Text",
-    "chat": "chat.Chat",
+    "chat": "chat.format.Chat",
     "alpaca": "completion.Alpaca",
     "completion": "completion.Completion",
     "pairs": "pairs.Pairs",
@@ -54,6 +54,9 @@ class FormatOptions:
         one_of("format", self.format, FORMATS)
         one_of("special_tokens", self.special_tokens, SPECIAL_TOKENS)
         one_of("train_on", self.train_on, TRAIN_ON)
+        for name, value in vars(self).items():
+            if name != "eos" and not isinstance(value, str | None):
+                raise OptionError(f"{name} must be a string, not {value!r}.")
 
 
 class NoDocument(Exception):

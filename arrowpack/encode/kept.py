@@ -46,7 +46,7 @@ class Kept:
 def parse_kept(keep: str | Sequence[str]) -> list[Kept]:
     """Read specifications of the form [NAME=]KEY[:TYPE]."""
     columns: dict[str, Kept] = {}
-    for spec in [keep] if isinstance(keep, str) else dict.fromkeys(keep):
+    for spec in keep if isinstance(keep, list | tuple) else [keep]:
         if not isinstance(spec, str) or not spec:
             raise OptionError(f"--keep takes a key such as meta.source, not {spec!r}.")
         rest, _, kind = spec.rpartition(":")

@@ -13,16 +13,15 @@ import numpy as np
 
 from arrowpack.store.ragged import Ids
 
-PART_CHARS = 1 << 19
 _CONTEXT_CHARS = 256
 _WORD_END = re.compile(r"(?<=\w)(?: \w|\r?\n|[，。、,.])")
 
 
-def encode_in_parts(text: str, encode: Callable[[str], Ids]) -> Ids:
+def encode_in_parts(text: str, encode: Callable[[str], Ids], part_chars: int) -> Ids:
     parts = []
     start, context = 0, np.empty(0, np.uint32)
     while start < len(text):
-        stop, next_context = _next_cut(text, start + PART_CHARS, encode)
+        stop, next_context = _next_cut(text, start + part_chars, encode)
         ids = encode(text[max(start - _CONTEXT_CHARS, 0) : stop])
         if not _starts_with(ids, context):
             return encode(text)

@@ -14,7 +14,8 @@ from arrowpack.encode.format import (
     required,
     utf8_size,
 )
-from arrowpack.encode.tokenizer import Tokenizer
+from arrowpack.encode.tokenizer import Tokenizer, framed
+from arrowpack.errors import OptionError
 from arrowpack.sources.records import Record
 from arrowpack.store.ragged import TARGETS, TOKENS
 
@@ -26,6 +27,12 @@ class Pairs:
     def __init__(self, tokenizer: Tokenizer, options: FormatOptions) -> None:
         self.keys: tuple[str, ...] = (options.source_key, options.target_key)
         self._tokenizer = tokenizer
+        if tokenizer.facts.target_frame is None:
+            raise OptionError(
+                f"{tokenizer.name} tokenizes targets by a model of their own, or lacks its target "
+                "language. If the latter, load it with tgt_lang= and pass that tokenizer."
+            )
+        self._target_prefix, self._target_suffix = tokenizer.facts.target_frame
         self._eos_id = tokenizer.closing_id(options.eos, options.eos_token)
         self._parse = options.special_tokens == "parse"
 
@@ -44,10 +51,11 @@ class Pairs:
         # Some tokenizers give no token for white space.
         whole = bodies.lengths.reshape(2, -1).all(axis=0)
         kept = np.flatnonzero(whole)
+        targets = bodies.take(kept + len(items))
         return Encoded(
             {
                 TOKENS: tokenizer.frame(bodies.take(kept), self._eos_id),
-                TARGETS: tokenizer.frame(bodies.take(kept + len(items)), self._eos_id),
+                TARGETS: framed(targets, self._target_prefix, self._target_suffix, self._eos_id),
             },
             [sum(map(utf8_size, items[i])) for i in kept],
             dict.fromkeys(np.flatnonzero(~whole).tolist(), EMPTY),

@@ -11,11 +11,12 @@ import orjson
 from arrowpack.encode.bundle import Bundle
 from arrowpack.encode.engines import Engine, TokenizersEngine, TransformersEngine
 from arrowpack.encode.fast_engine import fast_engine
-from arrowpack.encode.long_text import PART_CHARS, encode_in_parts
+from arrowpack.encode.long_text import encode_in_parts
 from arrowpack.errors import OptionError, one_of
 from arrowpack.store.ragged import Ids, Ragged, running_total
 
 ENGINES = ("auto", "reference")
+_PART_CHARS = 1 << 19
 # Stand-ins for the text before a continuation: characters that seldom merge with what follows.
 _NEUTRAL_CONTEXTS = ("0", ")", "=")
 _CONTEXT_CHARS = 64
@@ -39,14 +40,17 @@ class Tokenizer:
 
     def encode(self, texts: list[str], *, parse_special: bool = False) -> Ragged:
         """Return each text's ids with nothing added. Control tokens stay text unless parsed."""
-        if max(map(len, texts), default=0) <= 2 * PART_CHARS:
+        if max(map(len, texts), default=0) <= 2 * _PART_CHARS:
             return self.engine.encode(texts, parse_special)
 
         def encode(text: str) -> np.ndarray:
             return self.engine.encode([text], parse_special).values
 
         return Ragged.of(
-            [encode_in_parts(t, encode) if len(t) > 2 * PART_CHARS else encode(t) for t in texts]
+            [
+                encode_in_parts(t, encode, _PART_CHARS) if len(t) > 2 * _PART_CHARS else encode(t)
+                for t in texts
+            ]
         )
 
     def encode_after(
@@ -135,7 +139,8 @@ class Tokenizer:
 
 def framed(bodies: Ragged, prefix: list[int], suffix: list[int], eos_id: int | None) -> Ragged:
     """Put `prefix` and `suffix` around non-empty rows, and `eos_id` unless it closes the row."""
-    if eos_id is not None and suffix[-1:] != [eos_id]:
+    # mBART's EOS comes before its language code, and closes the document all the same.
+    if eos_id is not None and eos_id not in suffix:
         suffix = [*suffix, eos_id]
     if not (prefix or suffix) or not len(bodies):
         return bodies

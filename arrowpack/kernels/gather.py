@@ -5,9 +5,10 @@ Boundaries come from spans and targets from positions, never from a token's valu
 
 import numpy as np
 
-from arrowpack.kernels.jit import Ints, kernel, load_u32
+from arrowpack.kernels.jit import Ints, kernel, load_u32, prefetch
 
 IGNORE = -100
+_STRIDE, _LINE = 512, 16  # tokens copied between prefetches, and tokens in a cache line
 
 # A span: where its tokens lie, how many, and where they start in their document; where the
 # document's trained spans lie and how many numbers they have (ALL_TRAINED: it has none, and every
@@ -54,6 +55,22 @@ def _mask(spans: Ints, s: int, labels: Ints) -> int:
 
 
 @kernel
+def _ask_ahead(spans: Ints, s: int, asked: int, tokens: int) -> tuple[int, int]:
+    """Prefetch more tokens, from token `asked` of span `s` on. Return where that ends.
+
+    The next row's spans lie anywhere in memory, so the processor cannot foresee them.
+    """
+    while tokens > 0 and s < len(spans):
+        some = min(tokens, spans[s, LENGTH] - asked)
+        for i in range(asked, asked + some, _LINE):
+            prefetch(spans[s, ADDRESS] + 4 * i)
+        asked, tokens = asked + some, tokens - some
+        if asked >= spans[s, LENGTH]:
+            s, asked = s + 1, 0
+    return s, asked
+
+
+@kernel
 def gather(spans: Ints, rows: Ints, first_row: int, out: Ints) -> int:
     """Fill out[0:4] with input ids, labels, shifted labels and positions; count the targets.
 
@@ -67,21 +84,24 @@ def gather(spans: Ints, rows: Ints, first_row: int, out: Ints) -> int:
         ids, labels, shifted, positions = out[0, r], out[1, r], out[2, r], out[3, r]
         at = position = 0
         beyond = IGNORE
+        coming, asked = (rows[row + 1, FIRST] if row + 1 < len(rows) else len(spans)), 0
         for s in range(rows[row, FIRST], rows[row, STOP]):
             address = spans[s, ADDRESS]
             count = min(spans[s, LENGTH], seq_len - at)
             if not spans[s, JOINED]:
                 position = 0
-            some_ids, some_labels = ids[at : at + count], labels[at : at + count]
-            some_positions = positions[at : at + count]
-            for i in range(count):
-                token = load_u32(address, i)
-                some_ids[i] = token
-                some_labels[i] = token
-                some_positions[i] = position + i
+            for done in range(0, count, _STRIDE):
+                size = min(_STRIDE, count - done)
+                coming, asked = _ask_ahead(spans, coming, asked, size)
+                for i in range(size):
+                    # Unsigned, so that numba adds no test for a negative index, and can vectorise.
+                    place, token = np.uint64(at + done + i), load_u32(address, done + i)
+                    ids[place] = token
+                    labels[place] = token
+                    positions[place] = position + done + i
             targets += count
             if spans[s, MASK_LENGTH] != ALL_TRAINED:
-                targets -= _mask(spans, s, some_labels)
+                targets -= _mask(spans, s, labels[at : at + count])
             if count > 0 and position == 0 and labels[at] != IGNORE:
                 labels[at] = IGNORE
                 targets -= 1

@@ -9,6 +9,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -41,3 +44,24 @@ def _load(kind: Any) -> Callable[[int, int], int]:
 load_u8 = _load(numba.uint8)
 load_u32 = _load(numba.uint32)
 load_i64 = _load(numba.int64)
+
+
+@intrinsic
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, int32 = cgutils.voidptr_t, cgutils.int32_t
+        shape = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        # For reading, into the second-level cache, as data.
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(int32, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
+
+
+# prefetch(address) asks for a cache line without waiting for it. No address can make it fault.
+prefetch: Callable[[int], None] = _prefetch
+
+# numba imports most of itself when a kernel is first called. Doing that here keeps it out of the
+# first step, and out of every forked worker.
+cpu_target.target_context.refresh()

@@ -27,7 +27,7 @@ from arrowpack.sources.iterables import object_input
 from arrowpack.sources.listing import read_manifest
 from arrowpack.sources.records import FILE_TYPES, TEXT_UNITS, Input, ReadOptions
 from arrowpack.sources.selection import data_files, named_files, of_split
-from arrowpack.store.remote_io import is_http, is_url, redact
+from arrowpack.store.remote.transport import is_http, is_url, redact
 
 log = logging.getLogger(__name__)
 

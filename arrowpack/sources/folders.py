@@ -14,7 +14,7 @@ from typing import Any
 
 from arrowpack.errors import InputError
 from arrowpack.sources.records import Input
-from arrowpack.store.remote_io import describe, filesystem, is_url, redact, retry, stamp_of
+from arrowpack.store.remote.transport import describe, filesystem, is_url, redact, retry, stamp_of
 
 Listing = dict[str, Input]
 _MAGIC = re.compile(r"[*?\[]")

@@ -14,7 +14,7 @@ from arrowpack.sources.folders import Listing, list_remote
 from arrowpack.sources.records import Input, ReadOptions
 from arrowpack.sources.selection import data_files as only_data
 from arrowpack.sources.selection import of_split
-from arrowpack.store.remote_io import open_remote
+from arrowpack.store.remote.transport import open_remote
 
 PREFIX = "hf://datasets/"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?")

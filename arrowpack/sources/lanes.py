@@ -1,8 +1,10 @@
 """Dealing a stream's records to its lanes: in every epoch, each record to exactly one.
 
-An epoch's inputs are laid end to end, and each lane gets an equal stretch of their bytes. Where a
-stretch ends inside an input that cannot be read from the middle, the lanes on both sides read it
-and keep their own share of its records, unparsed.
+Lanes give rows at one rate, so they should hold equal numbers of tokens. Of a small source, which
+is likely to be read for several epochs, every lane therefore takes an equal part of every input. A
+large source's inputs are laid end to end, and each lane gets an equal stretch, so that few are read
+twice. Lanes that share an input which cannot be read from the middle all read it, and each keeps
+its own share of the records, unparsed.
 """
 
 from bisect import bisect_right
@@ -17,7 +19,7 @@ import numpy as np
 from arrowpack.errors import InputError
 from arrowpack.kernels.permute import derive, shuffled
 from arrowpack.sources.reader import divisible, read
-from arrowpack.sources.records import Chunk, Input, Piece, ReadOptions
+from arrowpack.sources.records import Chunk, Input, Piece, ReadOptions, text_size
 from arrowpack.store.ragged import running_total
 
 # Where a lane stands in an epoch: the number of its share, a reader's cursor in that share, and
@@ -27,6 +29,8 @@ START: Mark = (0, None, 0)
 
 # Multiples of the golden ratio spread any run of record numbers evenly over the shares.
 _GOLDEN, _WHOLE = 0x9E3779B9, 1 << 32
+# Within all of these, reading every input in every lane costs little.
+_SMALL_BYTES, _SMALL_FILES, _SMALL_LANES = 256 << 20, 512, 32
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,26 @@ class Share:
     after: tuple[Any, int] = (None, 0)  # the cursor and number that `skip` left off at
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dealer:
     inputs: list[Input]
     reading: ReadOptions
     skip: int
     seed: int | None  # None: inputs stay in order
+    _was_read = False
 
     def chunks(
         self, lane: int, lanes: int, epoch: int, mark: Mark
     ) -> Generator[tuple[int, Piece, Chunk], None, None]:
         """Yield a lane's records after `mark`, with the number and the piece of their share."""
         # What can be read only once cannot be counted beforehand, and is skipped as it passes.
-        to_skip = self.skip if self.is_one_shot else 0
+        to_skip = self.skip if self.is_one_shot and not mark[2] else 0
+        if self.is_one_shot and self._was_read:
+            raise InputError(
+                f"{self.inputs[0].name}: it can be read only once, and was. Pass files, or a "
+                "function that returns a new iterator."
+            )
+        self._was_read = True
         for index, share in enumerate(self._shares(lane, lanes, epoch)):
             if index < mark[0]:
                 continue
@@ -95,30 +106,41 @@ class Dealer:
 
     def _shares(self, lane: int, lanes: int, epoch: int) -> Iterator[Share]:
         first, after = self._after_skip
+        for index, start, stop, whole in self._fractions(first, lane, lanes, epoch):
+            input = self.inputs[index]
+            skipped = after if index == first else (None, 0)
+            is_part = stop - start < whole
+            if is_part and not skipped[1] and divisible(input, self.reading, finely=True):
+                piece = Piece(input, input.size * start // whole, input.size * stop // whole)
+                if piece.start != piece.stop:
+                    yield Share(piece)
+            else:
+                yield Share(Piece(input), start * _WHOLE // whole, stop * _WHOLE // whole, skipped)
+
+    def _fractions(
+        self, first: int, lane: int, lanes: int, epoch: int
+    ) -> Iterator[tuple[int, int, int, int]]:
+        """Yield each input that a lane reads, and the part of it: start, stop and whole."""
         order = np.arange(first, len(self.inputs))
+        sizes = np.array([max(text_size(input), 1) for input in self.inputs])
+        is_small = sizes.sum() <= _SMALL_BYTES and len(order) <= _SMALL_FILES
+        all_share = is_small and lanes <= _SMALL_LANES
         if self.seed is not None:
-            order = order[shuffled(len(order), derive(self.seed, epoch))]
-        sizes = np.maximum([input.size for input in self.inputs], 1)[order]
-        bounds = running_total(sizes).tolist()
-        # Lanes take turns at the stretches, so that one with no record now has some later.
-        turn = (lane + epoch) % lanes
+            key = derive(derive(self.seed, epoch), lane if all_share else 0)
+            order = order[shuffled(len(order), key)]
+        # Lanes take turns at the parts, so that one with no record now has some in a later epoch.
+        if all_share:
+            for index in order.tolist():
+                turn = (lane + epoch + index - first) % lanes
+                yield index, turn, turn + 1, lanes
+            return
+        bounds, turn = running_total(sizes[order]).tolist(), (lane + epoch) % lanes
         low, high = bounds[-1] * turn, bounds[-1] * (turn + 1)  # in bytes times lanes
         for k in range(bisect_right(bounds, low // lanes) - 1, len(order)):
-            begin, size = bounds[k] * lanes, int(sizes[k]) * lanes
+            begin, end = bounds[k] * lanes, bounds[k + 1] * lanes
             if begin >= high:
                 return
-            start, stop = max(low - begin, 0), min(high - begin, size)
-            input = self.inputs[order[k]]
-            skipped = after if order[k] == first else (None, 0)
-            if (
-                stop - start < size
-                and not skipped[1]
-                and divisible(input, self.reading, finely=True)
-            ):
-                if start // lanes < stop // lanes:
-                    yield Share(Piece(input, start // lanes, stop // lanes))
-            else:
-                yield Share(Piece(input), start * _WHOLE // size, stop * _WHOLE // size, skipped)
+            yield int(order[k]), max(low, begin) - begin, min(high, end) - begin, end - begin
 
 
 def _without(chunk: Chunk, count: int) -> tuple[Chunk, int]:

@@ -23,7 +23,7 @@ from arrowpack.sources.hub import HUB_ID
 from arrowpack.sources.records import Input, ReadOptions
 from arrowpack.sources.selection import data_files, split_of
 from arrowpack.store.folder import Folder
-from arrowpack.store.remote_io import is_http, is_url, redact
+from arrowpack.store.remote.transport import is_http, is_url, redact
 
 
 def write_manifest(

@@ -53,6 +53,12 @@ class Input:
     records: Any = None  # the iterable, `datasets` object or function, for a Python input
 
 
+def text_size(input: Input) -> int:
+    """Guess how much text an input holds, to share out work. A stream's order rests on this."""
+    packed = input.name.lower().endswith((".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet"))
+    return input.size * (3 if packed else 1)
+
+
 @dataclass(frozen=True)
 class Piece:
     """The records of `input` that begin in a range of its stored bytes."""

@@ -44,8 +44,6 @@ class Corpus:
         cache_size: int = 10 << 30,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise OptionError(f"A corpus is opened by its path or URL, not by {path!r}.")
         self._folder = open_folder(path, storage_options)
         self._cache = None if cache_dir is None else Folder(cache_dir)
         self._cache_size = whole("cache_size", cache_size, 1)
@@ -79,8 +77,8 @@ class Corpus:
             return MappedStore(folder.name, manifest, unpacker)
         if folder.local:
             return MappedStore(folder.name, manifest, _InPlace(folder))
-        from arrowpack.store.remote_folder import RemoteFolder
-        from arrowpack.store.remote_store import RemoteStore
+        from arrowpack.store.remote.folder import RemoteFolder
+        from arrowpack.store.remote.store import RemoteStore
 
         assert isinstance(folder, RemoteFolder)
         return RemoteStore(folder, manifest, self._cache, self._cache_size)

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+
+from arrowpack.errors import OptionError
 
 if TYPE_CHECKING:
     import polars as pl
@@ -19,10 +22,14 @@ PARTIAL = ".partial"
 def open_folder(
     location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
 ) -> "Folder":
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise OptionError(f"A corpus's folder is named by a path or a URL, not by {location!r}.")
+    if re.search("[\0\ud800-\udfff]", os.fspath(location)):
+        raise OptionError(f"The path {location!r} is not UTF-8 text. Choose another.")
     text = os.fspath(location).removeprefix("file://")
     if "://" not in text:
         return Folder(text)
-    from arrowpack.store.remote_folder import RemoteFolder
+    from arrowpack.store.remote.folder import RemoteFolder
 
     return RemoteFolder(text, storage_options or {})
 

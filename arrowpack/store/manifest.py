@@ -1,5 +1,6 @@
 """The manifest: written last, it is what makes a folder of shards a finished corpus."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -99,7 +100,9 @@ def _why_no_manifest(folder: Folder) -> str:
         names = folder.names()
     except NotADirectoryError:
         return f"{folder.name}: a file, not a corpus. Make one with `arrowpack convert`."
-    if any(name.startswith(WORK) for name in names):
+    if any(name.startswith((WORK, "_run-")) for name in names):
         return f"{folder.name}: the conversion is unfinished. Run the same command to finish it."
+    if folder.local and os.path.exists(f"{folder.location}.idx"):
+        return f"{folder.name}: these are Megatron files. Bring them in with `arrowpack import`."
     state = f"it has no {MANIFEST}" if names else "there is no such folder, or it is empty"
     return f"{folder.name}: not a corpus, as {state}. Make one with `arrowpack convert`."

@@ -55,7 +55,7 @@ class _MappedShard:
 class MappedStore:
     """`place` tells which local file to map for a shard: itself, or its unpacked copy."""
 
-    read_ahead = 1 << 25
+    read_ahead, distant = 1 << 25, False
 
     def __init__(
         self, name: str, manifest: Manifest, place: Callable[[Shard], tuple[Folder, Shard]]
@@ -67,9 +67,11 @@ class MappedStore:
         self._shards, self._place = manifest.shards, place
         self._first_document, self._first_value = manifest.bounds()
         self._mapped: dict[int, _MappedShard] = {}
+        # By column, while every shard is mapped: nothing need then be looked up or opened.
+        self._all_tables: dict[str, tuple[Ints, list[_MappedShard]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_mapped": {}}
+        return vars(self) | {"_mapped": {}, "_all_tables": {}}
 
     def starts(self, documents: Ints, column: str = TOKENS) -> Ints:
         return self._look_up(pages.starts_of, self._first_document, documents, column)
@@ -79,7 +81,9 @@ class MappedStore:
 
     def fetch(self, documents: Ints, starts: Ints, lengths: Ints, column: str = TOKENS) -> Fetched:
         bounds = self._first_document
-        tables, owner = self._tables(occupied(bounds, documents), column)
+        tables, owner = self._all_tables.get(column) or self._tables(
+            occupied(bounds, documents), column
+        )
         addresses = pages.addresses_of(bounds, tables, documents, starts, lengths)
         if not addresses.all():
             shard = self._shards[locate(bounds, documents[addresses == 0])[0]]
@@ -88,6 +92,8 @@ class MappedStore:
         return Fetched(addresses, owner)
 
     def _look_up(self, kernel: Callable[..., Ints], bounds: Ints, keys: Ints, column: str) -> Ints:
+        if known := self._all_tables.get(column):
+            return kernel(bounds, known[0], keys)
         needed = occupied(bounds, keys)
         if len(needed) > max(MOST_MAPS // 2, 1):
             halves = np.array_split(keys, 2)
@@ -100,6 +106,8 @@ class MappedStore:
         tables = np.empty((len(self._shards), 2), np.int64)
         if shards:
             tables[needed] = [shard.table_of[column] for shard in shards]
+        if len(shards) == len(self._shards):
+            self._all_tables[column] = tables, shards
         return tables, shards
 
     def _map(self, index: int) -> _MappedShard:
@@ -112,4 +120,5 @@ class MappedStore:
             reference, oldest = _MAPS.popleft()
             if (store := reference()) is not None:
                 store._mapped.pop(oldest, None)
+                store._all_tables = {}
         return mapped

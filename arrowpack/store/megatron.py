@@ -8,7 +8,7 @@ entries are checked when they are used.
 
 import struct
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +36,7 @@ class MegatronStore:
 
     columns: tuple[str, ...] = (TOKENS,)
     tokenizer: dict[str, Any] | None = None
-    read_ahead = 1 << 22
+    read_ahead, distant = 1 << 22, False
 
     def __init__(self, prefix: str, *, by_sequence: bool = False) -> None:
         self.name, self._by_sequence = prefix, by_sequence
@@ -92,7 +92,7 @@ class MegatronStore:
         return digest.hexdigest()
 
     # Its reads are scattered, so they wait until it is asked for.
-    fingerprint = cast(str, cached_property(_sampled_hash))
+    fingerprint = cached_property(_sampled_hash)
 
     def starts(self, documents: Ints, column: str = TOKENS) -> Ints:
         starts = megatron_files.starts_of(self._index, documents)

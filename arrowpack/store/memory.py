@@ -16,7 +16,7 @@ class MemoryStore:
 
     name = "the stream"
     fingerprint = ""
-    read_ahead = 1 << 21
+    read_ahead, distant = 1 << 21, False
 
     def __init__(self, parts: Sequence[Documents], order: Ints, tokenizer: dict[str, Any]) -> None:
         self.tokenizer: dict[str, Any] | None = tokenizer

@@ -32,9 +32,9 @@ def refuse_foreign_files(folder: Folder, *, resuming: bool, overwrite: bool) -> 
         )
 
 
-def clear(folder: Folder, sparing: str = "") -> None:
+def clear(folder: Folder) -> None:
     """Remove a corpus. It stops being one first, and stops taking other runs' work next."""
-    names = [name for name in folder.names() if _OWN.fullmatch(name) and name != sparing]
+    names = [name for name in folder.names() if _OWN.fullmatch(name)]
     names.sort(reverse=True)
     for name in sorted(names, key=lambda n: (n != MANIFEST, not n.startswith((WORK, "_run")))):
         folder.remove(name)

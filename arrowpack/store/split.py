@@ -12,6 +12,7 @@ import numpy as np
 
 from arrowpack.errors import OptionError
 from arrowpack.kernels.blend import counts
+from arrowpack.kernels.permute import derive
 from arrowpack.store.ragged import running_total
 from arrowpack.store.view import View
 from arrowpack.store.weights import whole_weights
@@ -30,10 +31,18 @@ def split(view: View, shares: Sequence[float]) -> list[View]:
     while edges[-1] < view.documents:
         edges.append(edges[-1] + (1 << max(edges[-1].bit_length() - 1 - _PERIODS_BITS, 0)))
     sizes = np.diff(np.array([counts(totals, edge) for edge in edges], np.int64), axis=0)
-    bounds = np.minimum(running_total(sizes.ravel()), view.documents)
+    begins, periods = np.array(edges[:-1])[:, None], np.diff(edges)[:, None]
+    # Each period's stripes are turned by an amount of its own, or in data that alternates between
+    # sources a part could always land on the same one. A stripe that passes the end wraps around.
+    turns = np.array([derive(0, edge) for edge in edges[:-1]])[:, None] % periods
+    ends = np.cumsum(sizes, axis=1) + turns
     parts = []
     for part in range(len(shares)):
-        firsts, stops = bounds[part : -1 : len(shares)], bounds[part + 1 :: len(shares)]
+        end = ends[:, [part]] - periods * [1, 0]
+        firsts, stops = (
+            (begins + edge.clip(0, periods)).ravel().clip(max=view.documents)
+            for edge in (end - sizes[:, [part]], end)
+        )
         filled = stops > firsts
         if not filled.any():
             raise OptionError(

@@ -23,11 +23,15 @@ class Store(Protocol):
     name: str
     documents: int
     tokens: int
-    fingerprint: str
     columns: tuple[str, ...]  # the ragged ones
     tokenizer: dict[str, Any] | None  # its identity, as in the manifest
     # The most tokens worth fetching in one go. It bounds memory where fetching copies.
     read_ahead: int
+    distant: bool  # whether a fetch mostly waits, so that several are best made at once
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the documents, by which a resumed run knows them."""
 
     def starts(self, documents: Ints, column: str = TOKENS) -> Ints:
         """Return where each document starts in a column. One past the last gives the total."""

@@ -42,12 +42,18 @@ def verify(
         "command again to mend it."
         for name in changed_tokenizer_files(folder, manifest)
     ]
-    listed = {shard["name"] for shard in manifest.shards}
+    listed, names = {shard["name"] for shard in manifest.shards}, folder.names()
     faults += [
         f"{folder.describe(name)}: not in the manifest, but other tools will read it. "
         "Move it away, or finish the --append that wrote it."
-        for name in sorted(folder.names())
+        for name in sorted(names)
         if name.endswith(".parquet") and name not in listed
+    ]
+    faults += [
+        f"{folder.describe(run['listed_in'])}: missing, so convert can no longer mend this corpus "
+        "or append to it. Restore it from a copy."
+        for run in manifest.runs
+        if "listed_in" in run and run["listed_in"] not in names
     ]
     fingerprint = combine((shard["content"], shard["documents"]) for shard in manifest.shards)
     tokens = sum(shard["values"][TOKENS] for shard in manifest.shards)

@@ -148,6 +148,8 @@ def _settings(schema: pa.Schema, ragged: list[str], compression: str) -> dict[st
         "data_page_size": _NO_LIMIT,
         "max_rows_per_page": _NO_LIMIT,
         "write_batch_size": 1 << 16,
+        # The default pool gives its pages back after each row group, and faults them in again.
+        "memory_pool": pa.system_memory_pool(),
     }
     if compression == "zstd":
         settings |= {

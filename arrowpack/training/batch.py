@@ -11,11 +11,19 @@ from arrowpack.errors import OptionError, one_of
 from arrowpack.kernels import gather
 from arrowpack.kernels.gather import IGNORE
 from arrowpack.store.ragged import Ints
+from arrowpack.training.misuse import refuse_if_called_from
 from arrowpack.training.rows import Rows
 
 SeqLen = int | tuple[int, int]
 EXTRAS = ("cu_seq_lens", "attention_mask", "document_ids", "source_ids")
 _KEYS = ("input_ids", "labels", "shift_labels", "position_ids")
+_CPU = torch.device("cpu")
+_PLAIN_TRAINER = (
+    "With these settings, transformers would drop shift_labels, or add a mask that lets packed "
+    "documents see each other. Use arrowpack.compat.trainer.Trainer, or pass "
+    "data_collator=ap.collate, remove_unused_columns=False and "
+    'train_sampling_strategy="sequential".'
+)
 
 
 class Batch(dict[str, Any]):
@@ -53,9 +61,17 @@ class Sample(dict[str, torch.Tensor]):
 
     source = 0
 
+    def items(self) -> Any:
+        refuse_if_called_from(("transformers.trainer_utils",), _PLAIN_TRAINER)
+        return super().items()
+
+    def keys(self) -> Any:
+        refuse_if_called_from(("transformers.tokenization_utils",), _PLAIN_TRAINER)
+        return super().keys()
+
 
 def check_extras(extras: str | Sequence[str]) -> tuple[str, ...]:
-    names = [extras] if isinstance(extras, str) else extras
+    names = extras if isinstance(extras, list | tuple | set) else [extras] if extras else []
     return tuple(one_of("An entry of extras", name, EXTRAS) for name in names)
 
 
@@ -72,9 +88,10 @@ def build_batch(
         batch = _pair_batch(rows, first, size, seq_len)
         batch = batch.pin_memory() if pinned else batch
     else:
-        block = torch.empty(4, size, seq_len, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        block = torch.empty((4, size, seq_len), dtype=torch.int64, device=_CPU, pin_memory=pinned)
         targets = gather.gather(rows.spans, rows.rows, first, block.numpy())
-        batch = Batch(zip(_KEYS, block.unbind(), strict=True))
+        ids, labels, shifted, positions = block.unbind()
+        batch = Batch(input_ids=ids, labels=labels, shift_labels=shifted, position_ids=positions)
         batch._num_targets = targets
     return _finish(batch, extras, rows.rows[first : first + size, gather.SOURCE] if extras else ())
 

@@ -1,6 +1,6 @@
 """`BestFitDataset`: whole examples, packed on their lengths alone.
 
-A corpus is packed in blocks of about a million examples, of which only two are in memory at once.
+A corpus is packed in blocks of about a million examples, of which few are in memory at once.
 A block takes short runs of documents from all through the corpus, so reading block after block
 does not follow the corpus's own order. Every epoch has the same number of rows.
 """
@@ -24,6 +24,8 @@ from arrowpack.training.whole_packing import COSTS, Packing, Rule, TooLong, warn
 # Released sample order rests on these.
 BLOCK, RUN = 1 << 20, 256
 _BLOCKS, _ROWS, _COMPANIONS = range(3)
+# Up to this many blocks all stay in memory, so that a shuffling sampler costs no repacking.
+_ALL_KEPT = 8
 
 
 class BestFitDataset(SampleDataset):
@@ -54,7 +56,7 @@ class BestFitDataset(SampleDataset):
         )
         self.seq_len = self._rule.seq_len
         self._seed = whole("seed", seed) if shuffle else None
-        self._tokenizer, self._read_ahead = store.tokenizer, store.read_ahead
+        self._stores = [store]
         self._block_count = -(-self._view.documents // BLOCK)
         self._packings: dict[int, Packing] = {}
         counts: Counter[str] = Counter()
@@ -89,7 +91,8 @@ class BestFitDataset(SampleDataset):
     def _packing(self, block: int) -> Packing:
         if (packing := self._packings.get(block)) is None:
             # Replaced, never changed in place, so that threads need no lock.
-            self._packings = dict(list(self._packings.items())[-1:])
+            if self._block_count > _ALL_KEPT:
+                self._packings = dict(list(self._packings.items())[-1:])
             try:
                 packing = Packing(self._view, self._documents_of(block), self._rule)
             except TooLong as error:

@@ -1,6 +1,7 @@
 """`BlendedDataset`: named sources mixed by weight, in stages if need be, with no table."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from arrowpack.store.ragged import Ints
 from arrowpack.training.dataset import SampleDataset
 from arrowpack.training.mixture import Mixture, every_weight
 from arrowpack.training.rows import Rows, in_groups, interleave
+
+_AT_ONCE = 16  # sources in object storage that are fetched side by side
 
 
 class BlendedDataset(SampleDataset):
@@ -33,8 +36,8 @@ class BlendedDataset(SampleDataset):
         self.sources = _checked(sources)
         self._datasets = list(self.sources.values())
         self.seq_len = self._datasets[0].seq_len
-        self._tokenizer = next((d._tokenizer for d in self._datasets if d._tokenizer), None)
-        self._read_ahead = min(dataset._read_ahead for dataset in self._datasets)
+        self._stores = [store for dataset in self._datasets for store in dataset._stores]
+        self._distant = any(store.distant for store in self._stores)
         self._epoch = None
         if curriculum is None:
             if weights is None:
@@ -56,7 +59,15 @@ class BlendedDataset(SampleDataset):
         order, groups = in_groups(sources)
         numbers = numbers[order]
         one_pass = one_pass and self.num_samples is None
-        parts = [self._datasets[source]._rows(numbers[these], one_pass) for source, these in groups]
+
+        def fetch(group: tuple[int, slice]) -> Rows:
+            return self._datasets[group[0]]._rows(numbers[group[1]], one_pass)
+
+        if self._distant and len(groups) > 1:
+            with ThreadPoolExecutor(_AT_ONCE, "arrowpack-source") as pool:
+                parts = list(pool.map(fetch, groups))
+        else:
+            parts = list(map(fetch, groups))
         rows = interleave(parts, order)
         rows.rows[:, SOURCE] = sources
         return rows

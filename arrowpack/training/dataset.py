@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 
 from arrowpack.errors import OptionError, position, whole
 from arrowpack.store.ragged import Ints
+from arrowpack.store.store import Store
 from arrowpack.training.batch import Sample, SeqLen, build_samples
 from arrowpack.training.rows import Rows
 
@@ -23,12 +24,16 @@ class NoLength(OptionError, TypeError):
 
 class SampleDataset(Dataset[Sample], ABC):
     seq_len: SeqLen
-    _tokenizer: dict[str, Any] | None  # its identity, if the corpus knows it
-    _read_ahead: int  # the most tokens worth fetching in one go
+    _stores: list[Store]  # all that it reads
     _epoch: int | None  # samples in the first epoch, if there are epochs
 
     def __init__(self, num_samples: int | None) -> None:
         self.num_samples = None if num_samples is None else whole("num_samples", num_samples, 1)
+
+    @property
+    def _tokenizer(self) -> dict[str, Any] | None:
+        """Its identity, if a corpus knows it."""
+        return next((store.tokenizer for store in self._stores if store.tokenizer), None)
 
     @abstractmethod
     def _rows(self, samples: Ints, one_pass: bool = False) -> Rows:

@@ -47,7 +47,7 @@ def stored_blocks(
     """Yield a rank's contiguous slice of each step. With `stop`, samples from there are filler."""
     step = world_size * batch_size
     within = rank * batch_size + np.arange(batch_size)
-    rows_ahead = dataset._read_ahead // longest_side(dataset.seq_len)
+    rows_ahead = min(store.read_ahead for store in dataset._stores) // longest_side(dataset.seq_len)
     for count in block_sizes(batches, batch_size, rows_ahead):
         samples = (consumed + step * np.arange(count)[:, None] + within).ravel()
         if stop is None:

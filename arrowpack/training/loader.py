@@ -17,10 +17,16 @@ from arrowpack.errors import OptionError, ResumeError, whole
 from arrowpack.training.batch import Batch, build_batch, check_extras
 from arrowpack.training.dataset import NoLength, SampleDataset, check_reach
 from arrowpack.training.feed import Block, stored_blocks
+from arrowpack.training.misuse import LIGHTNING, refuse_if_called_from
 from arrowpack.training.ranks import find_rank
 from arrowpack.training.state import VERSION, State, agreed, as_states, check_history
-from arrowpack.training.stream_state import saved_lanes
-from arrowpack.training.streaming import StreamingDataset
+from arrowpack.training.stream.dataset import StreamingDataset
+from arrowpack.training.stream.state import saved_lanes
+
+_BARE_UNDER_LIGHTNING = (
+    "Lightning counts a loader's batches from its beginning, and this one goes on from where it "
+    "was, so data would be missed. Wrap it: arrowpack.compat.resumable.Resumable(loader)."
+)
 
 
 class _Position(NamedTuple):
@@ -75,6 +81,7 @@ class Loader:
         self._set_position(
             self._beginning()._replace(steps=consumed // self._step, consumed=consumed)
         )
+        self._is_untouched = not consumed
 
     @property
     def consumed_samples(self) -> int:
@@ -96,8 +103,20 @@ class Loader:
                 f"This loader was made as rank {self.rank} of {self.world_size}, which the process "
                 "no longer is. Make it after torch.distributed starts, or pass rank and world_size."
             )
-        if self._position.finished:
+        if isinstance(self.dataset, StreamingDataset):
+            self.dataset._hand_to_loader()
+        # A loop that took the last batch has finished the pass, though it never asked for more.
+        position = self._position
+        is_through = position.steps > self._first_step and self._batches_left(position) == 0
+        # Beginning again lets a stream that has not begun take the epoch that was set last.
+        if (
+            position.finished
+            or (is_through and self.steps is None)
+            or (self._is_untouched and not position.steps)
+        ):
             self._set_position(self._beginning())
+        if self._position.steps and self.steps is None:
+            refuse_if_called_from(LIGHTNING, _BARE_UNDER_LIGHTNING)
         return self._batches()
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,6 +135,7 @@ class Loader:
 
     def load_state_dict(self, state: State | Sequence[State]) -> None:
         """Go on from one rank's state, or from a list of all ranks', on any world or batch size."""
+        refuse_if_called_from(LIGHTNING, _BARE_UNDER_LIGHTNING)
         states = as_states(state)
         steps, consumed = agreed(states, "steps", int), agreed(states, "consumed_samples", int)
         check_history(agreed(states, "history", str), self.dataset._history(consumed), consumed)
@@ -138,12 +158,13 @@ class Loader:
         if not isinstance(self.dataset, StreamingDataset):
             return _Position(0, 0)
         lanes = range(self.rank, self._lane_count, self.world_size)
-        return _Position(0, 0, dict.fromkeys(lanes).copy)
+        return _Position(0, 0, self.dataset._beginning(lanes).copy)
 
     def _set_position(self, position: _Position) -> None:
         left = self._batches_left(self._beginning() if position.finished else position)
         check_reach(position.consumed + (left or 0) * self._step, self.dataset.seq_len)
-        self._position, self._length = position, left
+        self._position, self._first_step, self._length = position, position.steps, left
+        self._is_untouched = False
 
     def _pass_length(self) -> int | None:
         if isinstance(self.dataset, StreamingDataset):

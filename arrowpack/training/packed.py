@@ -45,7 +45,7 @@ class PackedDataset(SampleDataset):
             )
         if not self._view.tokens:
             raise CorpusError(f"{store.name}: it has no tokens to pack.")
-        self._tokenizer, self._read_ahead = store.tokenizer, store.read_ahead
+        self._stores = [store]
         self._epoch = -(-self._view.tokens // self.seq_len)
 
     def _rows(self, samples: Ints, one_pass: bool = False) -> Rows:

@@ -5,10 +5,12 @@ import json
 import random
 import shutil
 
+import lightning
 import pytest
 import torch
 import transformers
 import trl
+from accelerate.data_loader import prepare_data_loader
 
 import arrowpack as ap
 from arrowpack.compat.resumable import Resumable
@@ -164,11 +166,35 @@ def test_the_plain_trainer_is_right_on_stored_data_with_three_settings(recorded,
     assert results[0]["weights"] == expected(folder, "stored")["weights"]
 
 
-def test_the_plain_trainer_given_a_tokenizer_and_no_collator_loses_isolation(folder, tmp_path):
-    trainer = runs.new_trainer(folder, tmp_path, "packed", "plain")
-    batch = next(iter(trainer.get_train_dataloader()))
-    assert "shift_labels" not in batch
-    assert batch["attention_mask"].shape == batch["input_ids"].shape
+@pytest.mark.parametrize("remove", [True, False])
+def test_the_plain_trainer_is_refused_where_it_would_lose_labels_or_isolation(
+    folder, tmp_path, remove
+):
+    trainer = runs.new_trainer(folder, tmp_path, "packed", "plain", remove_unused_columns=remove)
+    with pytest.raises(ap.ArrowpackError, match=r"data_collator=ap\.collate"):
+        next(iter(trainer.get_train_dataloader()))
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_a_prepared_dataloader_over_a_stream_that_shards_itself_is_refused(folder, dispatch):
+    stream = runs.dataset_of(folder, "stream", num_samples=32, rank=0, world_size=2)
+    options = {"num_processes": 2, "process_index": 0, "dispatch_batches": dispatch}
+    loader = torch.utils.data.DataLoader(stream, 4)
+    with pytest.raises(ap.ArrowpackError, match="would lose samples"):
+        next(iter(prepare_data_loader(loader, put_on_device=dispatch, **options)))
+
+
+def test_a_bare_loader_under_lightning_is_refused_where_it_would_miss_data(folder, tmp_path):
+    class Bare(lightning.LightningModule):
+        def validation_step(self, batch):
+            pass
+
+    loader = ap.Loader(runs.dataset_of(folder, "whole"), 2)
+    options = {"logger": False, "accelerator": "cpu", "default_root_dir": tmp_path}
+    trainer = lightning.Trainer(limit_val_batches=2, **options)
+    trainer.validate(Bare(), loader)
+    with pytest.raises(ap.ArrowpackError, match="Resumable"):
+        trainer.validate(Bare(), loader)
 
 
 def test_the_plain_trl_trainer_refuses_the_datasets(folder, tmp_path):

@@ -267,3 +267,54 @@ def test_a_rerun_mends_just_what_is_damaged(raw, tmp_path, lost):
     }
     touched = [name for name in after if after[name] != before[name] and name.endswith(".parquet")]
     assert touched == ([victim.name] if lost.startswith("a ") else [])
+
+
+def test_an_output_is_never_its_own_input(raw, tmp_path):
+    convert(raw, tmp_path / "out")
+    shards = sorted(tmp_path.glob("out/*.parquet"))
+    with pytest.raises(ap.ArrowpackError, match="lies in the output"):
+        convert(shards, tmp_path / "out", format="tokens", overwrite=True)
+    ap.verify(tmp_path / "out")
+
+
+def test_a_lost_run_file_never_shrinks_the_corpus(raw, tmp_path):
+    convert(raw, tmp_path / "out")
+    convert(iter(["more"]), tmp_path / "out", append=True)
+    os.remove(tmp_path / "out/_run-001.json")
+    for append in (False, True):
+        with pytest.raises(ap.ArrowpackError, match=r"lost _run-001\.json"):
+            convert(raw, tmp_path / "out", append=append)
+    with pytest.raises(ap.ArrowpackError, match=r"_run-001\.json: missing"):
+        ap.verify(tmp_path / "out")
+    assert len(ap.Corpus(tmp_path / "out")) == 901
+
+
+def test_append_knows_its_inputs_through_links_and_warns_of_copies(raw, tmp_path, caplog):
+    convert(raw, tmp_path / "out")
+    (tmp_path / "link").symlink_to(raw)
+    assert len(convert(tmp_path / "link", tmp_path / "out", append=True)) == 900
+    with pytest.raises(ap.ArrowpackError, match="holds it already, with text_key"):
+        convert(raw, tmp_path / "out", append=True, text_key="title")
+    assert (
+        len(convert(shutil.copytree(raw, tmp_path / "copy"), tmp_path / "out", append=True)) == 1800
+    )
+    assert "there twice" in caplog.text
+
+
+def test_another_file_of_the_same_name_size_and_time_is_another_input(tmp_path):
+    paths = [write_jsonl(tmp_path / text / "a.jsonl", [text]) for text in "ab"]
+    for path in paths:
+        os.utime(path, (1, 1))
+    convert(paths[0], tmp_path / "out")
+    with pytest.raises(ap.ArrowpackError, match="--overwrite"):
+        convert(paths[1], tmp_path / "out")
+    assert ids_of(convert(paths[1], tmp_path / "out", overwrite=True)) == expected(["b"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"eos_token": 5}, {"text_key": ["a"]}, {"keep": True}, {"workers": 0}, {"tokenizer": 1}],
+)
+def test_an_option_of_the_wrong_type_is_named(raw, tmp_path, options):
+    with pytest.raises(ap.ArrowpackError, match=next(iter(options))):
+        convert(raw, tmp_path / "out", **options)

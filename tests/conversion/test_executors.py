@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub.constants
 import psutil
@@ -191,6 +192,26 @@ def test_an_input_that_changed_under_an_unfinished_run_is_redone(tmp_path):
     resumed = ap.convert(path, tmp_path / "out", **OPTIONS)
     assert ids_of(resumed) == ids_of(ap.convert(path, tmp_path / "clean", **OPTIONS))
     ap.verify(tmp_path / "out")
+
+
+def test_another_processs_work_on_an_input_that_has_changed_is_not_sealed(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", texts(2000))
+    ap.convert(path, tmp_path / "out", process_index=1, process_count=2, **OPTIONS)
+    path.write_text(path.read_text().replace("river", "rover"))
+    with pytest.raises(ap.ArrowpackError, match="again with --process-index 1"):
+        ap.convert(path, tmp_path / "out", process_index=0, process_count=2, **OPTIONS)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_every_rank_may_call_the_same_convert_at_once(tmp_path, overwrite):
+    path = write_jsonl(tmp_path / "a.jsonl", texts(50))
+
+    def convert(output):
+        return len(ap.convert(path, output, overwrite=overwrite, **OPTIONS))
+
+    with ThreadPoolExecutor(4) as ranks:
+        for trial in range(10):
+            assert list(ranks.map(convert, [tmp_path / str(trial)] * 4)) == [50] * 4
 
 
 def test_ray_retries_a_killed_worker_and_gives_the_same_bytes(

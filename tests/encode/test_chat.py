@@ -15,8 +15,8 @@ import tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from arrowpack.encode.bundle import load_bundle
-from arrowpack.encode.chat import Chat
-from arrowpack.encode.chat_template import TEMPLATE_DATE
+from arrowpack.encode.chat.format import Chat
+from arrowpack.encode.chat.template import TEMPLATE_DATE
 from arrowpack.encode.format import EMPTY, NO_TARGET, SPELLED, FormatOptions, NoDocument
 from arrowpack.encode.tokenizer import Tokenizer
 from arrowpack.errors import OptionError, RecordError

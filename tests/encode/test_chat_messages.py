@@ -3,7 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from arrowpack.encode.chat_messages import read_conversation
+from arrowpack.encode.chat.messages import read_conversation
 from arrowpack.errors import RecordError
 
 PLAIN = [

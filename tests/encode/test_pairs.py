@@ -42,3 +42,21 @@ def test_a_pair_with_an_empty_side_is_counted_and_the_sides_stay_in_step():
 def test_a_missing_side_names_its_flag():
     with pytest.raises(RecordError, match="--target-key"):
         Pairs(tokenizer(T5), FormatOptions(format="pairs")).prepare({"source": "a", "de": "b"})
+
+
+def test_targets_get_the_tokenizers_own_target_frame(tmp_path):
+    from transformers import MBartTokenizer
+
+    import arrowpack as ap
+
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
+    auto = MBartTokenizer(vocab=[(p, 0.0) for p in pieces], src_lang="en_XX", tgt_lang="de_DE")
+    records = [{"source": "one", "target": "eins"}]
+    row = (
+        ap.scan(ap.convert(records, tmp_path, tokenizer=auto, format="pairs"))
+        .collect()
+        .row(0, named=True)
+    )
+    expected = auto("one", text_target="eins")
+    assert (row["input_ids"], row["target_ids"]) == (expected["input_ids"], expected["labels"])
+    assert row["input_ids"][-1] != row["target_ids"][-1]

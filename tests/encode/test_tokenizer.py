@@ -103,14 +103,21 @@ def test_a_fast_engine_that_goes_wrong_is_caught_by_the_running_sample():
         tokenizer.encode(["some text"])
 
 
+@pytest.mark.parametrize("name", FAST)
+def test_long_texts_with_parts_that_need_the_reference_get_autotokenizers_ids(name):
+    rng, atoms = random.Random(0), ["\x04", "'\u017f", " <mask>", *texts(40)]
+    batch = [" ".join(rng.choices(atoms, k=400)) for _ in range(5)]
+    expected = auto_tokenizer(name)(batch, add_special_tokens=False, verbose=False)["input_ids"]
+    assert encoded(Tokenizer(load_bundle(name)), batch, parse_special=True) == expected
+
+
 def test_a_megabyte_of_one_character_gets_the_references_ids():
     batch = ["a" * 1_100_000, "b"]
     assert encoded(Tokenizer(load_bundle("gpt2")), batch) == auto_tokenizer("gpt2")(batch).input_ids
 
 
 @pytest.mark.parametrize("name", ["gpt2", *REFERENCE, "bert-base-uncased"])
-def test_a_long_text_in_parts_gets_the_ids_that_it_would_whole(name, monkeypatch):
-    monkeypatch.setattr(long_text, "PART_CHARS", 300)
+def test_a_long_text_in_parts_gets_the_ids_that_it_would_whole(name):
     tokenizer = Tokenizer(load_bundle(name))
     text = " ".join(a + b for a, b in zip(texts(300), fuzz(300, seed=2), strict=True))
     sizes = []
@@ -119,7 +126,7 @@ def test_a_long_text_in_parts_gets_the_ids_that_it_would_whole(name, monkeypatch
         sizes.append(len(part))
         return tokenizer.encode([part], parse_special=True).values
 
-    ids = long_text.encode_in_parts(text, encode).tolist()
+    ids = long_text.encode_in_parts(text, encode, 300).tolist()
     assert ids == auto_tokenizer(name)(text, add_special_tokens=False, verbose=False)["input_ids"]
     assert max(sizes) < 1000
 

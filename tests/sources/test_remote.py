@@ -14,13 +14,16 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from transformers import PreTrainedTokenizerFast
 
+import arrowpack as ap
 from arrowpack.errors import InputError
 from arrowpack.sources.discover import find_inputs
 from arrowpack.sources.hub import hub_inputs
 from arrowpack.sources.reader import read
 from arrowpack.sources.records import Piece, ReadOptions
-from arrowpack.store import remote_io
+from arrowpack.store.remote import transport
+from tests.models import GOLDEN_TOKENIZER, rows_of
 
 TEXTS = [hashlib.sha256(bytes(i)).hexdigest() for i in range(2000)]
 LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -84,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(remote_io, "DELAYS", (0,) * 5)
+    monkeypatch.setattr(transport, "DELAYS", (0,) * 5)
     monkeypatch.setenv("no_proxy", "*")
     resolve = socket.getaddrinfo
 
@@ -144,7 +147,7 @@ def test_a_cursor_asks_the_server_for_the_rest_only(server, small_chunks):
 
 
 def test_a_busy_or_silent_server_is_tried_again(server, texts, monkeypatch):
-    monkeypatch.setattr(remote_io, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(transport, "TIMEOUT_SECONDS", 0.3)
     server.faults = [503, None, 429, "stall", 500]
     assert texts(f"{server.url}/a.jsonl") == TEXTS
 
@@ -183,7 +186,7 @@ def test_a_file_that_changes_between_connections_is_an_error(server, texts):
 
 
 def test_any_fsspec_store_is_listed_retried_and_watched_for_change(texts, monkeypatch, tmp_path):
-    monkeypatch.setattr(remote_io, "DELAYS", (0,))
+    monkeypatch.setattr(transport, "DELAYS", (0,))
     fs, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
     fs.pipe({f"{root}/b/c.parquet": parquet(), f"{root}/a.jsonl": LINES, f"{root}/README.md": b"#"})
     cat_file, faults = fs.cat_file, [ConnectionResetError()]
@@ -239,3 +242,27 @@ configs:
     for options, cause in [({}, '"english", "german"'), ({"config": "english"}, '"held_out"')]:
         with pytest.raises(InputError, match=cause):
             files(**options)
+
+
+def test_a_stream_over_a_connection_that_keeps_dropping_equals_the_local_one(server, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(GOLDEN_TOKENIZER)
+    options = {"tokenizer": tokenizer, "seq_len": 512, "lanes": 2, "shuffle_buffer": 300}
+    server.cut = lambda request: 20_001
+    remote, local = (
+        rows_of(ap.Loader(ap.StreamingDataset(inputs, **options), 8))
+        for inputs in (f"{server.url}/a.jsonl", tmp_path / "a.jsonl")
+    )
+    assert remote == local
+    assert len(server.seen) > 8
+
+
+def test_a_hub_dataset_streams_by_name(hub, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(GOLDEN_TOKENIZER)
+    chosen = {"data_files": "en/train*", "split": "train", "token": "hf_secret"}
+    dataset = ap.StreamingDataset(
+        "org/name", tokenizer=tokenizer, seq_len=32, packing="none", **chosen
+    )
+    texts = [tokenizer.decode(item["input_ids"], skip_special_tokens=True) for item in dataset]
+    assert sorted(texts) == ["en/train 1.jsonl", "en/train-0.jsonl"]

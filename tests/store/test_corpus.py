@@ -216,6 +216,11 @@ def test_split_is_disjoint_complete_spread_out_and_stable_under_appending(corpus
         assert ids_of(part) == [document for document in ids if document[0] < 3210]
 
 
+def test_split_takes_from_both_of_two_sources_that_alternate(corpus_of):
+    held_out = ids_of(corpus_of([[i % 2] for i in range(1000)]).split(9, 1)[1])
+    assert 30 < held_out.count([0]) < 70
+
+
 @pytest.mark.parametrize("shares", [(9999, 1), (1, 0), (1,), (1, -1), (1, float("nan"))])
 def test_a_split_with_an_empty_or_senseless_part_is_refused(corpus, shares):
     with pytest.raises(ap.ArrowpackError):

@@ -64,6 +64,7 @@ def test_a_broken_off_loader_keeps_its_position_and_a_finished_pass_starts_again
     twin = ap.Loader(dataset, 8)
     twin.load_state_dict(loader.state_dict())
     assert rows_of(loader) == rows_of(twin) == whole
+    assert [rows_of(islice(loader, len(loader))) for _ in range(2)] == [whole] * 2
 
 
 def test_loading_a_state_inside_the_loop_takes_effect_at_once(dataset):

@@ -113,7 +113,7 @@ def test_any_number_of_workers_gives_the_same_samples_none_twice(layouts, worker
 
 
 def test_no_rank_tokenizes_anothers_records(inputs, monkeypatch):
-    from arrowpack.training.stream_buffer import BufferReader
+    from arrowpack.training.stream.buffer import BufferReader
 
     real, seen = BufferReader._buffer, {}
 
@@ -285,6 +285,69 @@ def test_what_a_stream_cannot_do_is_an_error_that_says_what_to_do(layouts, tmp_p
         stream(layouts["many"]).split(98, 2)
     with pytest.raises(ap.ArrowpackError, match="nothing to train on"):
         list(stream(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": []}] * 3)))
+
+
+def test_unlike_files_of_a_small_source_end_their_epoch_together(tmp_path):
+    records = [{"input_ids": [i, i]} for i in range(4000)]
+    write_jsonl(tmp_path / "a.jsonl", [record | {"note": "x" * 200} for record in records[:2000]])
+    (tmp_path / "b.jsonl.gz").write_bytes(
+        gzip.compress("".join(json.dumps(record) + "\n" for record in records[2000:]).encode())
+    )
+    rows = rows_of(ap.Loader(stream(tmp_path, seq_len=2, packing="none"), 100, steps=39))
+    assert len({row["input_ids"][0] for row in rows}) == 3900
+
+
+def test_a_large_source_is_dealt_in_stretches_with_each_record_once(layouts, monkeypatch):
+    monkeypatch.setattr("arrowpack.sources.lanes._SMALL_BYTES", 0)
+    for name in ("many", "one.jsonl", "one.jsonl.gz"):
+        for lanes in (1, 5, 24):
+            assert targets_of(rows_of(ap.Loader(stream(layouts[name], lanes=lanes), 5))) == TARGETS
+
+
+def test_set_epoch_gives_another_order_which_a_state_keeps(layouts):
+    dataset = stream(layouts["many"], packing="none")
+    loader, first = ap.Loader(dataset, 10), items_of(dataset)
+    dataset.set_epoch(1)
+    second = items_of(dataset)
+    assert first != second and targets_of(second) == TARGETS
+    assert dataset.counts == {"records": 600}
+    begun, resumed = (
+        rows_of(islice(loader, 1)),
+        ap.Loader(stream(layouts["many"], packing="none"), 10),
+    )
+    resumed.load_state_dict(loader.state_dict())
+    assert begun + rows_of(resumed) == second
+
+
+def test_a_streams_own_state_is_used_once_and_never_mixed_up_with_a_loaders(layouts):
+    dataset = stream(layouts["many"], packing="none")
+    list(islice(dataset, 500))
+    dataset.load_state_dict(dataset.state_dict())
+    with pytest.raises(ap.ArrowpackError, match="into the Loader"):
+        iter(ap.Loader(dataset, 2))
+    passes = DataLoader(dataset, batch_size=50, num_workers=2)
+    assert [len(rows_of(passes)) for _ in range(2)] == [100, 600]
+    next(iter(ap.Loader(dataset, 2)))
+    with pytest.raises(ap.ArrowpackError, match=r"ap\.Loader"):
+        dataset.state_dict()
+
+
+def test_a_generator_resumes_from_a_fresh_one_and_never_from_a_half_read_one():
+    many = [{"input_ids": [i, i]} for i in range(12_000)]
+    options = {"skip": 5000, "packing": "none", "seq_len": 2, "shuffle_buffer": 500}
+    loader, resumed = (ap.Loader(stream(iter(many), **options), 100) for _ in range(2))
+    begun = rows_of(islice(loader, 45))
+    resumed.load_state_dict(loader.state_dict())
+    assert targets_of(begun + rows_of(resumed)) == list(range(5000, 12_000))
+    with pytest.raises(ap.ArrowpackError, match="only once"):
+        list(loader)
+
+
+def test_a_file_reordered_to_the_same_size_is_not_resumed(tmp_path):
+    state = ap.Loader(stream(write_jsonl(tmp_path / "a.jsonl", RECORDS)), 2).state_dict()
+    loader = ap.Loader(stream(write_jsonl(tmp_path / "a.jsonl", RECORDS[::-1])), 2)
+    with pytest.raises(ap.ArrowpackError, match="inputs: was"):
+        loader.load_state_dict(state)
 
 
 def test_num_samples_gives_every_rank_the_same_number(layouts):

@@ -38,7 +38,7 @@ class MegatronSamples(SampleDataset):
     ) -> None:
         super().__init__(None)
         self._view, self.seq_len, self._seed, self._cache = view, seq_len, seed, cache
-        self._tokenizer, self._read_ahead = view.store.tokenizer, view.store.read_ahead
+        self._stores = [view.store]
         self._shape = megatron_order.shape_of(view.tokens, seq_len, wanted)
         self._epoch = self._shape.samples
         if not self._epoch:

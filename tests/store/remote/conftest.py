@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 import arrowpack as ap
-from arrowpack.store import remote_io
+from arrowpack.store.remote import transport
 from benchmarks import loopback_s3
 
 
@@ -26,7 +26,7 @@ class Bucket:
     def __init__(self, endpoint, proxy):
         self.proxy, self.fs = proxy, loopback_s3.client(endpoint)
         self.options = loopback_s3.options_for(proxy.endpoint)
-        fs, _ = remote_io.filesystem(self.url(), self.options)
+        fs, _ = transport.filesystem(self.url(), self.options)
         assert fs.s3.meta.endpoint_url == proxy.endpoint
 
     def url(self):
@@ -56,7 +56,7 @@ def s3(s3_servers, monkeypatch):
     for name, value in loopback_s3.environment_for(proxy.endpoint).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("AWS_PROFILE", raising=False)
-    monkeypatch.setattr(remote_io, "DELAYS", (0.001,) * len(remote_io.DELAYS))
+    monkeypatch.setattr(transport, "DELAYS", (0.001,) * len(transport.DELAYS))
     proxy.fault, proxy.latency = lambda head: None, 0
     proxy.requests = proxy.bytes = proxy.most_at_once = 0
     return Bucket(endpoint, proxy)

@@ -5,7 +5,7 @@ import pytest
 
 from arrowpack.errors import OptionError
 from arrowpack.store.folder import Folder
-from arrowpack.store.range_cache import FILE, RangeCache
+from arrowpack.store.remote.cache import FILE, RangeCache
 
 DATA = random.Random(0).randbytes(8 << 20)
 MIB = 1 << 20

@@ -8,8 +8,10 @@ import torch
 
 import arrowpack as ap
 from arrowpack.errors import CorpusError
-from arrowpack.store import remote_io, remote_ranges, remote_store, writer
+from arrowpack.store import writer
 from arrowpack.store.corpus import view_of
+from arrowpack.store.remote import transport
+from arrowpack.store.remote.ranges import merge
 from tests import models
 
 
@@ -67,7 +69,7 @@ def test_look_ups_hold_across_leaves_groups_and_evictions(corpus_of, monkeypatch
     import fsspec
 
     for name, value in {"LEAF": leaf, "MOST_LEAVES": 5, "MOST_FOOTERS": 2}.items():
-        monkeypatch.setattr(remote_store, name, value)
+        monkeypatch.setattr(f"arrowpack.store.remote.store.{name}", value)
     monkeypatch.setattr(writer, "GROUP_TOKENS", 700)
     rng = random.Random(leaf)
     lengths = [rng.choice([1, 1, 1, 2, 5, 400]) for _ in range(400)]
@@ -91,12 +93,12 @@ def test_merging_covers_every_range_and_bounds_the_waste():
     for _ in range(200):
         starts = rng.integers(0, rng.choice([50, 2000]), rng.integers(1, 30))
         stops = starts + rng.integers(1, 40, len(starts))
-        firsts, ends = remote_ranges.merge(starts, stops)
+        firsts, ends = merge(starts, stops)
         wanted = {at for pair in zip(starts, stops, strict=True) for at in range(*pair)}
         fetched = [at for pair in zip(firsts, ends, strict=True) for at in range(*pair)]
         assert wanted <= set(fetched) and fetched == sorted(set(fetched))
         assert len(fetched) <= 1.5 * len(wanted)
-    merged = remote_ranges.merge(np.array([500, 0, 12]), np.array([510, 10, 20]))
+    merged = merge(np.array([500, 0, 12]), np.array([510, 10, 20]))
     assert [side.tolist() for side in merged] == [[0, 500], [20, 510]]
 
 
@@ -153,7 +155,7 @@ def test_a_lasting_fault_ends_after_a_bounded_number_of_tries(s3, corpus):
     s3.proxy.fault, s3.proxy.requests = lambda head: 503, 0
     with pytest.raises(CorpusError, match=r"part-[\d-]+\.parquet: .*status 503") as caught:
         remote[0]
-    assert s3.proxy.requests == len(remote_io.DELAYS) + 1
+    assert s3.proxy.requests == len(transport.DELAYS) + 1
     assert "loopback-" not in str(caught.value) and "Signature" not in str(caught.value)
 
 

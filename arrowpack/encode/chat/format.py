@@ -1,0 +1,135 @@
+"""The `chat` format: a conversation through a chat template, with its replies as the targets.
+
+The ids are those of `apply_chat_template`, except where a message spells a control token.
+"""
+
+from collections import Counter
+from typing import Any
+
+from arrowpack.encode.chat.dialect import Dialect
+from arrowpack.encode.chat.habits import Habits
+from arrowpack.encode.chat.mask import Masks
+from arrowpack.encode.chat.messages import ASSISTANT, KEYS, read_conversation
+from arrowpack.encode.chat.template import Message, Template, Tools
+from arrowpack.encode.chat.tokens import ChatTokens, Rendered, added_tokens
+from arrowpack.encode.format import (
+    EMPTY,
+    NO_TARGET,
+    SPELLED,
+    Encoded,
+    FormatOptions,
+    NoDocument,
+    utf8_size,
+)
+from arrowpack.encode.tokenizer import Tokenizer
+from arrowpack.errors import OptionError, RecordError
+from arrowpack.sources.records import Record
+from arrowpack.store.ragged import TOKENS, TRAINED, Ragged
+
+
+class Chat:
+    columns: tuple[str, ...] = (TOKENS, TRAINED)
+    holds_gil = True
+
+    def __init__(self, tokenizer: Tokenizer, options: FormatOptions) -> None:
+        if options.eos_token is not None:
+            raise OptionError(
+                "--eos-token means nothing to --format chat, whose template closes each turn. "
+                "Leave it out, or pass a --chat-template that writes that token."
+            )
+        self.keys: tuple[str, ...] = (options.text_key, *KEYS[2:]) if options.text_key else KEYS
+        self._options = options
+        self._guard = options.special_tokens == "text"
+        added = added_tokens(tokenizer)
+        control: set[str] = set()
+        # The template for conversations without tools, and the one for those with, if it differs.
+        self._templates = []
+        for source in _template_sources(tokenizer, options.chat_template):
+            dialect = Dialect(Template(source, tokenizer.facts.named))
+            habits = Habits(dialect, added, tokenizer.facts.special)
+            self._templates.append((dialect, Masks(dialect, habits)))
+            control |= habits.control
+        self._tokens = ChatTokens(tokenizer, added, control, self._guard)
+
+    def prepare(self, record: Record) -> Rendered:
+        try:
+            return self._prepare(record)
+        except RecursionError:
+            raise RecordError("its messages or tools are nested too deeply.") from None
+
+    def _prepare(self, record: Record) -> Rendered:
+        messages, tools = read_conversation(record, self._options.text_key)
+        if not messages:
+            raise NoDocument(EMPTY)
+        replies = [n for n, message in enumerate(messages) if message["role"] == ASSISTANT]
+        if self._options.train_on == "last":
+            replies = replies[-1:]
+        if not (replies := [n for n in replies if messages[n].get("weight") != 0]):
+            raise NoDocument(NO_TARGET)
+
+        dialect, masks = self._templates[-1 if tools else 0]
+        messages = list(map(dialect.adapt, messages))
+        text = seen = dialect.render(messages, tools)
+        spelled: list[str] = []
+        hidden = self._hide(messages, tools, spelled)
+        if spelled and self._guard:
+            messages, tools = hidden
+            seen = dialect.render(messages, tools)
+            self._tokens.disguise.check(seen, text, spelled[0])
+
+        spans = []
+        if self._options.train_on != "all":
+            spans = [(a, b) for a, b in masks.spans(seen, messages, tools, replies) if a < b]
+        return Rendered(text, spans, None if seen is text else seen, len(spelled))
+
+    def _hide(self, messages: list[Message], tools: Tools, found: list[str]) -> tuple[Any, Tools]:
+        hide = self._tokens.disguise.hide
+        hidden = [
+            {key: hide(value, found, reply=m["role"] == ASSISTANT) for key, value in m.items()}
+            for m in messages
+        ]
+        return hidden, hide(tools, found)
+
+    def encode(self, items: list[Rendered]) -> Encoded:
+        rows, bounds = self._tokens.encode(items)
+        if self._options.train_on == "all":
+            bounds = [[0, len(row)] for row in rows]
+        trained = list(map(_joined, bounds))
+        kept = [index for index, spans in enumerate(trained) if spans]
+        return Encoded(
+            {
+                TOKENS: Ragged.of([rows[index] for index in kept]),
+                TRAINED: Ragged.of([trained[index] for index in kept]),
+            },
+            [utf8_size(items[index].text) for index in kept],
+            {index: NO_TARGET for index, spans in enumerate(trained) if not spans},
+            Counter({SPELLED: sum(item.spelled for item in items)}),
+        )
+
+
+def _template_sources(tokenizer: Tokenizer, given: str | None) -> list[str]:
+    own = given or tokenizer.facts.chat_template
+    if not own:
+        raise OptionError(
+            f"{tokenizer.name} has no chat template. Pass --chat-template with a Jinja file, or "
+            "use the tokenizer of an instruction-tuned model."
+        )
+    if isinstance(own, str):
+        return [own]
+    if "default" not in own:
+        raise OptionError(
+            f"{tokenizer.name} has the chat templates {', '.join(sorted(own))}, and no default. "
+            "Pass --chat-template with the file of the one to use."
+        )
+    return [own[name] for name in ("default", "tool_use") if name in own]
+
+
+def _joined(bounds: list[int]) -> list[int]:
+    """Drop the spans that hold no token, and join those that touch."""
+    joined: list[int] = []
+    for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
+        if joined and start <= joined[-1]:
+            joined[-1] = stop
+        elif start < stop:
+            joined += [start, stop]
+    return joined

@@ -1,0 +1,1 @@
+"""Files behind URLs: retries, folders, and tokens by range request."""

@@ -1,0 +1,1 @@
+"""Recipes: a YAML file read into sources, a schedule, and loaders."""

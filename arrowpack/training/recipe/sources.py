@@ -1,0 +1,224 @@
+"""The datasets that a recipe's `sources`, `validation` and `stream` describe.
+
+A corpus is split before it is filtered, so sources that select from one corpus with one split
+hold out the same documents, and none trains on what another validates on.
+"""
+
+import glob
+import inspect
+import logging
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from arrowpack.errors import OptionError
+from arrowpack.sources.hub import HUB_ID
+from arrowpack.store.corpus import Corpus, view_of
+from arrowpack.store.ragged import TOKENS
+from arrowpack.training.batch import SeqLen
+from arrowpack.training.best_fit import BestFitDataset
+from arrowpack.training.packed import PackedDataset
+from arrowpack.training.recipe.entry import Entry
+from arrowpack.training.recipe.schedule import read_shares
+from arrowpack.training.stream.dataset import StreamingDataset
+from arrowpack.training.stream.source import PACKINGS
+from arrowpack.training.whole_packing import OVERFLOW
+
+if TYPE_CHECKING:
+    import polars as pl
+
+logger = logging.getLogger(__name__)
+
+Stored = PackedDataset | BestFitDataset
+Fields = Mapping[str, Entry]
+
+# At the top of a recipe these are every source's defaults.
+DEFAULTS = ("split", "packing", "overflow", "isolate", "shuffle", "decoder_start_id")
+_OPENING = ("cache_dir", "cache_size", "storage_options")
+_BOUNDS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
+
+_SET_BY_RECIPE = ("seq_len", "weights", "seed", "num_samples", "rank", "world_size")
+_OF_WHOLE_STREAM = ("tokenizer", "lanes", "workers")
+_STREAM_TYPES = {
+    name: parameter.annotation
+    for name, parameter in inspect.signature(StreamingDataset).parameters.items()
+    if name not in _SET_BY_RECIPE
+}
+
+
+def named(entry: Entry) -> dict[str, Entry]:
+    """Return sources by name. A lone path is named after its last part."""
+    if not entry.is_mapping:
+        if not isinstance(entry.value, str | os.PathLike):
+            raise entry.wanted("names with their corpora, as in `web: data/web`")
+        return {os.path.basename(entry.text().rstrip("/")): entry}
+    if not entry.fields():
+        raise entry.fault("name at least one corpus, as in `web: data/web`.")
+    return entry.fields()
+
+
+def stored_source(
+    entry: Entry, defaults: Fields, seq_len: SeqLen, seed: int
+) -> tuple[Stored, Stored | None]:
+    """Return a source's dataset, and that of its validation part if it has one."""
+    known = ("path", "where", *DEFAULTS, *_OPENING)
+    own = entry.given(known) if entry.is_mapping else {"path": entry}
+    if "path" not in own:
+        raise entry.fault('this source has no "path". Add its corpus\'s folder.')
+    fields = {key: defaults[key] for key in DEFAULTS if key in defaults} | own
+    path, opening = own["path"].path(), _opening(own)
+    with own["path"].blamed():
+        corpus = Corpus(path, **opening)
+    train, held_out = _split(corpus, fields["split"]) if "split" in fields else (corpus, None)
+    if "where" in own:
+        predicate = _predicate(own["where"], corpus)
+        with own["where"].blamed():
+            train = train.filter(predicate)
+        try:
+            held_out = held_out and held_out.filter(predicate)
+        except OptionError:
+            logger.warning("%s: no held-out document satisfies this.", own["where"].place)
+            held_out = None
+    dataset = _packed(entry, train, fields, own, seq_len, seed)
+    # Validation has a seed of its own, so that runs with different seeds score the same samples.
+    return dataset, None if held_out is None else _packed(entry, held_out, fields, own, seq_len, 0)
+
+
+def _opening(own: Fields) -> dict[str, Any]:
+    readers: dict[str, Any] = dict(zip(_OPENING, (Entry.path, Entry.count, _options), strict=True))
+    return {key: read(own[key]) for key, read in readers.items() if key in own}
+
+
+def _options(entry: Entry) -> Any:
+    entry.fields()
+    return entry.data()
+
+
+def _split(corpus: Corpus, entry: Entry) -> tuple[Corpus, Corpus | None]:
+    if str(entry.value).lower() in ("none", "false"):
+        return corpus, None
+    if entry.is_mapping:
+        names = ("train", "validation", "test")
+        parts = [entry.fields(names).get(name, replace(entry, value=0)) for name in names]
+    elif isinstance(entry.value, str):
+        parts = [replace(entry, value=part) for part in entry.value.split(",")]
+    else:
+        parts = entry.items()
+    if len(parts) not in (2, 3):
+        raise entry.wanted("the shares of training, validation and perhaps a test, as in [98, 2]")
+    shares = read_shares(entry, parts)
+    if not shares[0]:
+        raise entry.fault("it leaves nothing to train on. Give the first part a share.")
+    if not any(shares[1:]):
+        return corpus, None
+    with entry.blamed():
+        train, second, *_ = corpus.split(*filter(None, shares))  # type: ignore[arg-type]
+    return train, second if shares[1] else None
+
+
+def _predicate(entry: Entry, corpus: Corpus) -> "pl.Expr":
+    import polars as pl
+
+    from arrowpack.store.scan import scan
+
+    with entry.blamed():
+        schema = scan(corpus, provenance=True).collect_schema()
+    columns = [name for name, kind in schema.items() if not kind.is_nested()]
+
+    def typed(value: Entry, name: str) -> Any:
+        if schema[name].is_numeric():
+            number = value.number()
+            if abs(number) >= 1 << 63:
+                raise value.wanted("below 2^63")
+            whole = number.denominator == 1 and schema[name].is_integer()
+            return int(number) if whole else float(number)
+        return value.flag() if schema[name] == pl.Boolean else value.text()
+
+    def among(values: Entry, name: str) -> pl.Expr:
+        tests = [
+            pl.col(name).eq_missing(None if value.value is None else typed(value, name))
+            for value in values.items()
+        ]
+        return pl.any_horizontal(tests or [False])
+
+    tests = []
+    for name, condition in entry.fields(columns, "column").items():
+        if not condition.is_mapping:
+            tests.append(among(condition, name))
+            continue
+        for key, value in condition.fields((*_BOUNDS, "not")).items():
+            compare = _BOUNDS.get(key)
+            tests.append(
+                compare(pl.col(name), typed(value, name)) if compare else ~among(value, name)
+            )
+    if not tests:
+        raise entry.fault("it has no condition. Write one, as in `source: books`.")
+    return pl.all_horizontal(tests)
+
+
+def _packed(
+    entry: Entry, corpus: Corpus, fields: Fields, own: Fields, seq_len: SeqLen, seed: int
+) -> Stored:
+    packing = "concat" if view_of(corpus).store.columns == (TOKENS,) else "best_fit"
+    packing = fields["packing"].choice(PACKINGS) if "packing" in fields else packing
+    options: dict[str, Any] = {k: fields[k].flag() for k in ("isolate", "shuffle") if k in fields}
+    if "overflow" in fields:
+        options["overflow"] = fields["overflow"].choice(OVERFLOW)
+    if "decoder_start_id" in fields:
+        options["decoder_start_id"] = fields["decoder_start_id"].count(0)
+    # A default may be meant for the other sources. A source's own option must have an effect.
+    for key in ("overflow", "decoder_start_id") if packing == "concat" else ("isolate",):
+        if options.pop(key, None) is not True and key in own:
+            raise own[key].fault(f"it has no effect with `packing: {packing}`. Change either.")
+    with entry.blamed():
+        if packing == "concat":
+            return PackedDataset(corpus, seq_len, seed=seed, **options)  # type: ignore[arg-type]
+        return BestFitDataset(corpus, seq_len, seed=seed, pack=packing != "none", **options)
+
+
+def stream_options(entry: Entry) -> dict[str, Any]:
+    """Return the arguments of a `StreamingDataset`. Named `inputs` are its sources."""
+    fields = entry.given(_STREAM_TYPES)
+    for key in ("inputs", "tokenizer"):
+        if key not in fields:
+            raise entry.fault(f'a stream needs "{key}". Add it.')
+    if not fields["inputs"].is_mapping:
+        return _typed(fields)
+    known = [key for key in _STREAM_TYPES if key not in _OF_WHOLE_STREAM]
+    sources = {
+        name: _typed(source.given(known) if source.is_mapping else {"inputs": source})
+        for name, source in fields.pop("inputs").fields().items()
+    }
+    return _typed(fields) | {"inputs": sources}
+
+
+def _typed(fields: Fields) -> dict[str, Any]:
+    def read(key: str, entry: Entry) -> Any:
+        kind = _STREAM_TYPES[key]
+        if key in ("inputs", "tokenizer"):
+            return [_located(item) for item in entry.items()] if entry.is_list else _located(entry)
+        if "PathLike" in str(kind):
+            return entry.path()
+        if kind in (int, int | None):
+            return entry.count(-1)
+        if kind in (str, str | None):
+            return entry.text()
+        return entry.flag() if kind is bool else entry.data()
+
+    return {key: read(key, entry) for key, entry in fields.items()}
+
+
+def _located(entry: Entry) -> Any:
+    """A name that could be the Hub's is a path only if it is there, beside the recipe."""
+    if not entry.file:
+        return entry.value
+    text, path = entry.text(), entry.path()
+    if text == "-":  # standard input
+        return text
+    if os.path.exists(path):
+        return path
+    if glob.has_magic(text):
+        return replace(entry, file=glob.escape(entry.file)).path()
+    return text if entry.key.endswith(".tokenizer") or HUB_ID.fullmatch(text) else path

@@ -1,0 +1,152 @@
+"""A lane's buffers: so many records, read, tokenized and shuffled together.
+
+A buffer is a pure function of where it starts. That is why a stream's state holds positions and no
+text, and why resuming reads one buffer again however late in the run it is.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from arrowpack.encode.encoder import Outcome, place_of, rejection
+from arrowpack.encode.workers import Submit
+from arrowpack.errors import InputError, OptionError
+from arrowpack.kernels.permute import derive, shuffled
+from arrowpack.sources.lanes import START, Mark
+from arrowpack.sources.records import Chunk, Piece
+from arrowpack.store.documents import RECORD
+from arrowpack.store.memory import MemoryStore
+from arrowpack.store.ragged import Ints
+from arrowpack.store.view import View
+from arrowpack.training.stream.source import Source
+from arrowpack.training.whole_packing import COSTS, Packing, TooLong
+
+# A lane of a tiny source may go without for an epoch, but not for this many turns at every share.
+_BARREN_ROUNDS = 32
+_BARREN_RECORDS = 1_000_000
+
+
+class Place(NamedTuple):
+    """Where a buffer starts."""
+
+    epoch: int = 0
+    number: int = 0  # within the lane's epoch
+    mark: Mark = START
+
+
+@dataclass(frozen=True)
+class Buffer:
+    place: Place
+    view: View  # its documents, shuffled
+    packing: Packing | None
+    key: int | None
+
+    def row_order(self, rows: int) -> Ints:
+        return np.arange(rows) if self.key is None else shuffled(rows, derive(self.key, 1))
+
+
+@dataclass(frozen=True)
+class BufferReader:
+    source: Source
+    lane: int
+    lanes: int
+    submit: Submit
+    first_epoch: int  # what the order calls the epoch that places call 0
+
+    def buffers(self, start: Place, *, wrap: bool) -> Generator[Buffer, None, None]:
+        """Yield buffers that hold something. Without `wrap`, end where the first epoch does."""
+        dealer = self.source.dealer
+        has_given = start != Place()
+        barren_records = barren_epochs = 0
+        for epoch in count(start.epoch):
+            place = start if epoch == start.epoch else Place(epoch)
+            chunks = dealer.chunks(self.lane, self.lanes, self.first_epoch + epoch, place.mark)
+            with closing(chunks):
+                for number, (parts, end) in enumerate(self._cut(chunks), place.number):
+                    barren_records += sum(len(chunk.items) for _, chunk in parts)
+                    if buffer := self._buffer(Place(epoch, number, place.mark), parts):
+                        has_given, barren_records, barren_epochs = True, 0, 0
+                        yield buffer
+                    elif barren_records > _BARREN_RECORDS:
+                        raise self._barren()
+                    place = place._replace(mark=end)
+            if has_given and (dealer.is_one_shot or not wrap):
+                return
+            barren_epochs += 1
+            if dealer.is_one_shot or barren_epochs > _BARREN_ROUNDS * self.lanes:
+                raise self._barren()
+
+    def _barren(self) -> InputError:
+        seen = ", ".join(
+            f"{n:,} {what.replace('_', ' ')}" for what, n in self.source.counts.items()
+        )
+        return InputError(
+            f"{self.source.name}: it gives nothing to train on ({seen or 'no records'}). Check "
+            "format, text_key and seq_len, and that a function returns a new iterator each time."
+        )
+
+    def _cut(
+        self, chunks: Iterator[tuple[int, Piece, Chunk]]
+    ) -> Iterator[tuple[list[tuple[Piece, Chunk]], Mark]]:
+        """Yield each buffer's records and the mark after them, wherever the chunks may fall."""
+        parts: list[tuple[Piece, Chunk]] = []
+        records = size = 0
+        for share, piece, chunk in chunks:
+            while chunk.items:
+                sizes = np.cumsum(chunk.sizes) + size
+                fit = int(np.searchsorted(sizes, self.source.buffer_bytes)) + 1
+                fit = min(fit, len(sizes), self.source.buffer_records - records)
+                parts.append((piece, chunk.take(slice(fit))))
+                records, size = records + fit, int(sizes[fit - 1])
+                end = (share, chunk.cursor, int(chunk.numbers[fit - 1]))
+                if records == self.source.buffer_records or size >= self.source.buffer_bytes:
+                    yield parts, end
+                    parts, records, size = [], 0, 0
+                chunk = chunk.take(slice(fit, None))
+        if parts:
+            yield parts, end
+
+    def _buffer(self, place: Place, parts: list[tuple[Piece, Chunk]]) -> Buffer | None:
+        source = self.source
+        outcomes = [future.result() for future in [self.submit(chunk) for _, chunk in parts]]
+        counts, fault = sum((outcome.counts for outcome in outcomes), Counter[str]()), None
+        for (piece, chunk), outcome in zip(parts, outcomes, strict=True):
+            if outcome.rejections and source.on_error == "fail":
+                raise rejection(piece, source.dealer.reading, chunk, outcome)
+            if outcome.rejections and not fault:
+                fault = f"in {chunk.name}: {outcome.rejections[0][1]}"
+
+        size = sum(len(outcome.documents) for outcome in outcomes)
+        key, order, packing = source.seed, np.arange(size), None
+        if key is not None:
+            key = derive(
+                derive(derive(key, self.lane), self.first_epoch + place.epoch), place.number
+            )
+            order = shuffled(size, derive(key, 0))
+        view = View(MemoryStore([o.documents for o in outcomes], order, source.tokenizer))
+        if size and not source.concat:
+            try:
+                packing = Packing(view, np.arange(size), source.rule)
+            except TooLong as error:
+                where = self._place_of(int(order[error.document]), parts, outcomes)
+                raise OptionError(f"{where}: {error}") from None
+            counts += Counter({cost: packing.counts[cost] for cost in COSTS})
+        parts.clear()  # The text is not needed again, and the generators above would keep it.
+        if place.epoch == 0:
+            source.count((self.first_epoch, self.lanes), (self.lane, place.number), counts, fault)
+        return Buffer(place, view, packing, key) if (packing.rows if packing else size) else None
+
+    def _place_of(
+        self, document: int, parts: list[tuple[Piece, Chunk]], outcomes: list[Outcome]
+    ) -> str:
+        for (piece, chunk), outcome in zip(parts, outcomes, strict=True):
+            if document < len(outcome.documents):
+                number = outcome.documents.details[RECORD][document].as_py()
+                return place_of(piece, self.source.dealer.reading, chunk, number)
+            document -= len(outcome.documents)
+        raise AssertionError("the document is in the buffer")

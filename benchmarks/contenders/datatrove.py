@@ -1,0 +1,34 @@
+"""datatrove's tokenizer, unshuffled. One task tokenizes batches on all cores."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contenders.checks import digest
+from benchmarks.contenders.checks import versions as versions
+
+
+def convert(text: str, output: str, tokenizer: str, workers: int) -> None:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    facts = json.loads(Path(tokenizer, "tokenizer_config.json").read_text())
+    # Naming an EOS replaces the tokenizer's own special tokens, so name one only if it adds none.
+    adds_own = facts["eos_token"] == "</s>"
+    step = DocumentTokenizer(
+        output_folder=f"{output}/tokens",
+        tokenizer_name_or_path=f"{tokenizer}/tokenizer.json",
+        eos_token=None if adds_own else facts["eos_token"],
+        shuffle_documents=False,
+        batch_size=1000,
+    )
+    reader = JsonlReader(str(Path(text).parent), glob_pattern=Path(text).name, recursive=False)
+    LocalPipelineExecutor([reader, step], tasks=1, logging_dir=f"{output}/logs").run()
+
+
+def converted(output: str) -> dict:
+    (file,) = Path(output, "tokens").glob("*.ds")
+    tokens = int(np.fromfile(f"{file}.index", "<u8")[-1])
+    return digest([np.fromfile(file, f"<u{file.stat().st_size // tokens}")])

@@ -1,0 +1,222 @@
+"""arrowpack, through its public interface. Imports are local, since some jobs time them."""
+
+import os
+import time
+from itertools import islice
+from pathlib import Path
+
+import arrowpack as ap
+
+
+def _private_memory() -> int:
+    import psutil
+
+    info = psutil.Process().memory_info()
+    return info.rss - info.shared
+
+
+def convert(text: str, output: str, tokenizer: str, workers: int, flags: tuple = ()) -> None:
+    from arrowpack.cli.main import main
+
+    if "--first-run" in flags:
+        os.environ["ARROWPACK_CACHE"], flags = f"{output}/.cache", ()
+    command = [
+        "convert",
+        text,
+        "--output",
+        output,
+        "--tokenizer",
+        tokenizer,
+        f"--workers={workers}",
+    ]
+    assert main([*command, *flags]) == 0
+
+
+def converted(output: str) -> dict:
+    import numpy as np
+
+    from benchmarks.contenders.checks import digest
+
+    corpus, frame = ap.Corpus(output), ap.scan(output)
+    result = digest(corpus)
+    if "trained_spans" in frame.collect_schema():
+        rows = frame.select("trained_spans", "num_tokens").collect().iter_rows()
+        result["masks"] = digest(np.searchsorted(s, np.arange(n), "right") % 2 for s, n in rows)
+    return result
+
+
+def _inputs(dataset, batch_size: int, **options):
+    return (batch["input_ids"] for batch in ap.Loader(dataset, batch_size, steps=10**9, **options))
+
+
+def load(corpus: str, flat: str, shape: list[int], sources: int = 1) -> dict:
+    from benchmarks.contenders.checks import batch_rate
+
+    parts = {
+        f"{i:03}": ap.PackedDataset(ap.Corpus(corpus), shape[1], seed=i) for i in range(sources)
+    }
+    weights = {name: 1 + int(name) % 7 for name in parts}
+    dataset = ap.BlendedDataset(parts, weights=weights) if sources > 1 else parts["000"]
+    return batch_rate(_inputs(dataset, shape[0]), flat, shape, seconds=4 if sources > 1 else 2)
+
+
+def load_cold(corpus: str, warm: str, shape: list[int], tokens: int) -> dict:
+    from benchmarks.contenders.checks import cold_rate, evict
+
+    next(_inputs(ap.PackedDataset(ap.Corpus(warm), shape[1]), 1))  # loads the kernels
+    evict(Path(corpus).glob("*.parquet"))
+    return cold_rate(_inputs(ap.PackedDataset(ap.Corpus(corpus), shape[1]), shape[0]), tokens)
+
+
+def first_batch(corpus: str, split: bool = False) -> dict:
+    ap.Loader, ap.PackedDataset  # noqa: B018  (Imports are not timed.)
+    imported, began = _private_memory(), time.perf_counter()
+    opened = ap.Corpus(corpus)
+    batches = _inputs(ap.PackedDataset(opened.split(98, 2)[0] if split else opened, 2048), 8)
+    next(batches)
+    seconds = time.perf_counter() - began
+    return {"seconds": seconds, "imported": imported, "memory": _private_memory()}
+
+
+def huge_run(corpus: str, sources: int, ranks: int, seq_len: int, batches: int) -> dict:
+    """One rank of a run over `sources` corpora: open, resume near the end, and read on."""
+    import psutil
+
+    ap.Loader, ap.BlendedDataset  # noqa: B018
+    imported, began = _private_memory(), time.perf_counter()
+    parts = {
+        f"{i:04}": ap.PackedDataset(ap.Corpus(corpus), seq_len, seed=i) for i in range(sources)
+    }
+    mix = ap.BlendedDataset(parts, weights={name: 1 + int(name) % 7 for name in parts})
+    tokens = sum(part.corpus.num_tokens for part in parts.values())
+    steps = tokens // (seq_len * ranks * 2)
+    options = {"steps": steps, "rank": ranks - 1, "world_size": ranks}
+    next(iter(ap.Loader(mix, 2, **options)))
+    opened = time.perf_counter()
+    consumed = (steps - batches - 1) * ranks * 2
+    state = ap.Loader(mix, 2, consumed_samples=consumed, **options).state_dict()
+    loader, saved = ap.Loader(mix, 2, **options), time.perf_counter()
+    loader.load_state_dict(state)
+    rest = iter(loader)
+    next(rest)
+    resumed, process, maps = time.perf_counter(), psutil.Process(), 0
+    while sum(1 for _ in islice(rest, 5000)):
+        maps = max(maps, Path("/proc/self/maps").read_text().count("\n"))
+    return {
+        "tokens": tokens,
+        "sample": consumed,
+        "open": opened - began,
+        "resume": resumed - saved,
+        "rate": batches * 2 * seq_len / (time.perf_counter() - resumed),
+        "maps": maps,
+        "descriptors": process.num_fds(),
+        "imported": imported,
+    }
+
+
+def soak(corpus: str, batches: int) -> dict:
+    inputs, marks = _inputs(ap.PackedDataset(ap.Corpus(corpus), 2048), 8), []
+    for _ in range(10):
+        assert sum(1 for _ in islice(inputs, batches // 10)) == batches // 10
+        marks.append(_private_memory())
+    return {"marks": marks}
+
+
+def pack(corpus: str, warm: str, seq_len: int, overflow: str) -> dict:
+    """Time opening, which packs; and apart from that, an epoch's batches or 2,000 of them."""
+    ap.BestFitDataset(ap.Corpus(warm), seq_len, overflow="split")[0]  # loads the kernels
+    imported, began = _private_memory(), time.perf_counter()
+    dataset = ap.BestFitDataset(ap.Corpus(corpus), seq_len, overflow=overflow)
+    dataset[0]
+    packed = time.perf_counter()
+    for _ in islice(ap.Loader(dataset, 8), None if overflow == "truncate" else 2000):
+        pass
+    epoch = time.perf_counter() - packed
+    return dataset.report | {"seconds": packed - began, "epoch": epoch, "imported": imported}
+
+
+def pack_pairs(folder: str, tokenizer: str, limit: int) -> dict:
+    from transformers import AutoTokenizer
+
+    from arrowpack.compat.seq2seq import pack_examples
+
+    auto = AutoTokenizer.from_pretrained(tokenizer)
+    sides = [
+        Path(folder, f"train.{side}").read_text().splitlines() for side in ("source", "target")
+    ]
+    began = time.perf_counter()
+    packs = list(zip(*pack_examples(auto, *sides, limit), strict=True))
+    return {"seconds": time.perf_counter() - began, "packs": packs}
+
+
+def _stream(text: str, tokenizer: str, chat: bool, seq_len: int):
+    options = {"format": "chat"} if chat else {"isolate": False, "special_tokens": "parse"}
+    return ap.StreamingDataset(text, tokenizer=tokenizer, seq_len=seq_len, **options)
+
+
+def stream(text: str, tokenizer: str, chat: bool, shape: list[int]) -> dict:
+    ap.Loader  # noqa: B018
+    began = time.perf_counter()
+    loader = ap.Loader(_stream(text, tokenizer, chat, shape[1]), shape[0])
+    tokens = sum(batch.num_targets for batch in loader)
+    return {"seconds": time.perf_counter() - began, "tokens": tokens}
+
+
+def stream_resume(text: str, tokenizer: str, steps: list[int]) -> dict:
+    dataset, seconds, states = _stream(text, tokenizer, False, 2048), {}, {}
+    loader = ap.Loader(dataset, 8, steps=max(steps) + 1)
+    for step, batch in enumerate(loader, 1):
+        if step in steps:
+            states[step] = [loader.state_dict()]
+        if step - 1 in steps:
+            states[step - 1].append(batch)
+    for step, (state, following) in states.items():
+        began, resumed = time.perf_counter(), ap.Loader(dataset, 8, steps=step + 1)
+        resumed.load_state_dict(state)
+        (batch,) = resumed
+        seconds[str(step)] = time.perf_counter() - began
+        assert batch["input_ids"].equal(following["input_ids"])
+    return seconds
+
+
+def stats(corpus: str, tokens: bool) -> dict:
+    stats, began = ap.stats, time.perf_counter()
+    stats(corpus, tokens=tokens)
+    return {"seconds": time.perf_counter() - began}
+
+
+def plan_and_show(corpus: str) -> dict:
+    def recipe(steps: int) -> dict:
+        stages = [{"weights": {"a": 9, "b": 1}}, {"start": 0.8, "weights": {"a": 1, "b": 1}}]
+        sizes = {"seq_len": 2048, "global_batch": 8, "steps": steps}
+        return sizes | {"sources": {"a": corpus, "b": corpus}, "stages": stages}
+
+    seconds = {}
+    for steps in (5, 10, 10**9):  # The first only loads what the others use.
+        began = time.perf_counter()
+        ap.plan(recipe(steps))
+        planned = time.perf_counter()
+        ap.show(recipe(steps + 1), step=steps)
+        seconds |= {
+            f"plan {steps}": planned - began,
+            f"show {steps}": time.perf_counter() - planned,
+        }
+    return seconds
+
+
+def plan_files(folder: str, tokenizer: str, output: str) -> dict:
+    """List, plan and freeze, as a process of an array that has no task of its own does."""
+    began = time.perf_counter()
+    os.makedirs(output)
+    ap.write_manifest(folder, f"{output}/files.jsonl")
+    listed = time.perf_counter()
+    share = {"process_index": 10**6, "process_count": 10**6 + 1, "on_error": "skip"}
+    options = {"manifest": f"{output}/files.jsonl", "split": "train", "tokenizer": tokenizer}
+    assert ap.convert(None, f"{output}/corpus", **options, **share) is None
+    return {"manifest": listed - began, "plan": time.perf_counter() - listed}
+
+
+def versions(names: list[str]) -> dict:
+    from benchmarks.contenders.checks import versions
+
+    return versions(names)

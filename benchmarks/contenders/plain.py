@@ -1,0 +1,110 @@
+"""Hand-written loops: the usual memmap loader, and the limits that no tool can pass."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def engine_alone(text: str, tokenizer: str, workers: int) -> dict:
+    """Read, parse and tokenize with fastokens, and throw the ids away."""
+    os.environ["FASTOKENS_BPE_THREADS"] = "1"
+    import fastokens
+    import orjson
+
+    turn = threading.Lock()
+    engine = fastokens.Tokenizer.from_file(f"{tokenizer}/tokenizer.json")
+
+    def next_lines() -> list[bytes]:
+        with turn:
+            return file.readlines(1 << 20)
+
+    def work(_: int) -> int:
+        tokens = 0
+        while lines := next_lines():
+            texts = [orjson.loads(line)["text"] for line in lines]
+            tokens += len(engine.encode_batch_flat(texts)[0]) // 4 + len(texts)
+        return tokens
+
+    with open(text, "rb", 1 << 20) as file, ThreadPoolExecutor(workers) as pool:
+        return {"tokens": sum(pool.map(work, range(workers)))}
+
+
+def memmap_windows(flat: str, shape: list[int], tuned: bool = False) -> dict:
+    """As it is usually written, or `tuned` to widen straight into the batch."""
+    import numpy as np
+    import torch
+
+    from benchmarks.contenders.checks import batch_rate
+
+    tokens, rng, (size, seq_len) = (
+        np.asarray(np.memmap(flat, np.uint16, "r")),
+        np.random.default_rng(0),
+        shape,
+    )
+
+    def usual():
+        data = np.memmap(flat, np.uint16, "r")
+        while True:
+            starts = rng.integers(len(data) - seq_len, size=size).tolist()
+            inputs, _targets = (
+                torch.stack(
+                    [
+                        torch.from_numpy(data[s + k : s + k + seq_len].astype(np.int64))
+                        for s in starts
+                    ]
+                )
+                for k in (0, 1)
+            )
+            yield inputs
+
+    def direct():
+        while True:
+            inputs, targets = np.empty((2, size, seq_len), np.int64)
+            for row, start in enumerate(rng.integers(len(tokens) - seq_len, size=size).tolist()):
+                inputs[row] = tokens[start : start + seq_len]
+                targets[row] = tokens[start + 1 : start + seq_len + 1]
+            torch.from_numpy(targets)
+            yield torch.from_numpy(inputs)
+
+    return batch_rate(direct() if tuned else usual(), flat, shape)
+
+
+def sequential_copy(flat: str, shape: list[int]) -> dict:
+    """Widen consecutive uint32 into four new tensors, with no look-up and no masking."""
+    import numpy as np
+    import torch
+
+    from benchmarks.contenders.checks import batch_rate, endless
+
+    tokens, size = np.fromfile(flat, np.uint16).astype(np.uint32), shape[0] * shape[1]
+    positions = np.arange(shape[1])
+
+    def batches():
+        for start in endless(range(0, len(tokens) - size, size)):
+            block = np.empty((4, *shape), np.int64)
+            block[0] = block[1] = tokens[start : start + size].reshape(shape)
+            block[2] = tokens[start + 1 : start + size + 1].reshape(shape)
+            block[3] = positions
+            yield torch.from_numpy(block).unbind()[0]
+
+    return batch_rate(batches(), flat, shape)
+
+
+def pack_pairs(folder: str, tokenizer: str, limit: int) -> dict:
+    """The rule as it is stated: tokenize both joined sides again for every pair."""
+    from transformers import AutoTokenizer
+
+    auto = AutoTokenizer.from_pretrained(tokenizer)
+    sides = [
+        Path(folder, f"train.{side}").read_text().splitlines() for side in ("source", "target")
+    ]
+    began, packs = time.perf_counter(), []
+    for pair in zip(*sides, strict=True):
+        joined = packs and [f"{a} {b}" for a, b in zip(packs[-1], pair, strict=True)]
+        if joined and all(len(auto(side).input_ids) <= limit for side in joined):
+            packs[-1] = joined
+        else:
+            packs.append(list(pair))
+    return {"seconds": time.perf_counter() - began, "packs": packs}

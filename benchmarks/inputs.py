@@ -1,0 +1,85 @@
+"""Inputs that several sections derive from the benchmark's text. Each is made once."""
+
+import json
+import random
+import shutil
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import arrowpack as ap
+from benchmarks.harness import Bench
+
+TOKENIZERS = {
+    "gpt2": "gpt2",
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "T5": "google-t5/t5-small",
+    "XLM-R": "FacebookAI/xlm-roberta-base",
+}
+
+
+def made(bench: Bench, name: str, make: Callable[[Path], object]) -> Path:
+    status = bench.text.stat()
+    path = bench.folder / f"inputs-{status.st_size}-{int(status.st_mtime)}" / name
+    done = path.with_name(f"{name}.done")
+    if not done.exists():
+        shutil.rmtree(path, ignore_errors=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(path)
+        done.touch()
+    return path
+
+
+def tokenizer(bench: Bench, name: str) -> Path:
+    def save(path: Path) -> None:
+        from transformers import AutoTokenizer
+
+        AutoTokenizer.from_pretrained(TOKENIZERS[name]).save_pretrained(path)
+
+    folder = made(bench, f"tokenizer-{name}", save)
+    ap.convert(iter(["To fill the cache."]), bench.scratch("warm"), tokenizer=folder)
+    return folder
+
+
+def lines(bench: Bench) -> list[bytes]:
+    with bench.text.open("rb") as file:
+        return list(file)
+
+
+def tenth(bench: Bench) -> Path:
+    return made(bench, "tenth.jsonl", lambda path: path.write_bytes(b"".join(lines(bench)[::10])))
+
+
+def tenfold(bench: Bench) -> Path:
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines([bench.text.read_bytes()] * 10)
+
+    return made(bench, "tenfold.jsonl", write)
+
+
+def corpus(bench: Bench) -> Path:
+    folder = tokenizer(bench, "gpt2")
+    return made(bench, "corpus", lambda path: ap.convert(bench.text, path, tokenizer=folder))
+
+
+def paragraphs(bench: Bench, count: int, shortest: int, longest: int) -> list[str]:
+    every = (p.strip() for line in lines(bench) for p in json.loads(line)["text"].split("\n\n"))
+    found = list(
+        islice((p for p in every if shortest <= len(p) <= longest and "<|" not in p), count)
+    )
+    return [found[index % len(found)] for index in range(count)]
+
+
+def chats(bench: Bench) -> Path:
+    """50,000 conversations of one to three exchanges, with paragraphs of the text as messages."""
+
+    def write(path: Path) -> None:
+        rng, texts = random.Random(0), iter(paragraphs(bench, 300_000, 60, 1500))
+        with path.open("w") as file:
+            for _ in range(50_000):
+                roles = ["user", "assistant"] * rng.randint(1, 3)
+                messages = [{"role": role, "content": next(texts)} for role in roles]
+                print(json.dumps({"messages": messages}), file=file)
+
+    return made(bench, "chats.jsonl", write)

@@ -1,0 +1,133 @@
+import numpy as np
+
+import arrowpack as ap
+from arrowpack.kernels.gather import DOCUMENT, FIRST
+from benchmarks import inputs, megatron_index
+from benchmarks.harness import Bench
+from benchmarks.page import Page, megabytes, timing
+from benchmarks.stand_in import SHARD_DOCUMENTS, of_documents, synthetic
+
+
+def run(bench: Bench, page: Page) -> None:
+    page.text("## Scale")
+    page.text(
+        "These corpora are stand-ins. One real shard of synthetic ids (333,334 documents of about "
+        "600 tokens) is linked under many names, so manifests, maps, offsets and arithmetic are "
+        "of full size, and disk reads are not. megatron-core gets a true index over an empty "
+        "token file."
+    )
+    _first_batch(bench, page)
+    _huge_run(bench, page)
+    _shuffle_quality(bench, page)
+    marks = bench.call("ours.soak", corpus=inputs.corpus(bench), batches=10**6)["marks"]
+    reached = (
+        f"{megabytes(marks[0])} MB after the first tenth, {megabytes(marks[-1])} MB at the end"
+    )
+    page.target(
+        "A million batches of 8 × 2048", "flat memory", reached, marks[-1] < 1.05 * marks[0]
+    )
+
+
+def _first_batch(bench: Bench, page: Page) -> None:
+    rows, worst = [], 0.0
+    for documents in (10**6, 10**7, 10**8, 25 * 10**9):
+        corpus = of_documents(bench, documents)
+        jobs = {
+            "whole": ("ours.first_batch", {"corpus": corpus}),
+            "split": ("ours.first_batch", {"corpus": corpus, "split": True}),
+        }
+        if documents <= 10**8:
+            prefix = bench.scratch("sparse")
+            bench.call("megatron.write_sparse", prefix=prefix, documents=documents)
+            jobs["peer"] = (
+                "megatron.first_batch",
+                {"prefix": prefix, "output": bench.scratch("index")},
+            )
+        runs = bench.race(jobs, repeats=3)
+        cells = [
+            f"{timing(r)} s, {megabytes(max(r['memory'] - r['imported'], 0))} MB"
+            for r in runs.values()
+        ]
+        rows.append(
+            [f"{documents:,}", f"{ap.Corpus(corpus).num_tokens:.1e}", *cells, "not run"][:5]
+        )
+        worst = max(worst, runs["whole"]["seconds"])
+    page.text("From opening to the first batch, after imports, with the memory that this adds:")
+    page.table(
+        ["Documents", "Tokens", "arrowpack", "arrowpack, after a split", "megatron-core"], rows
+    )
+    page.target(
+        "Open to first batch, up to 15T tokens", "under 0.5 s", f"{worst:.2f} s", worst < 0.5
+    )
+
+    builds = [megatron_index.measure(10**7) for _ in range(3)]
+    ours, theirs = (
+        np.median([b[f"{who}_seconds"] for b in builds]) for who in ("arrowpack", "megatron")
+    )
+    page.text(
+        f"The PackTron layer builds Megatron's own indices for 10^7 documents in {ours:.2f} s, and "
+        f"megatron-core in {theirs:.2f} s. The indices are equal."
+    )
+    page.ratio("Megatron-order index build over megatron-core's", 1, theirs / ours)
+
+
+def _huge_run(bench: Bench, page: Page) -> None:
+    corpus = of_documents(bench, 75 * SHARD_DOCUMENTS)
+    found = bench.call(
+        "ours.huge_run", corpus=corpus, sources=1000, ranks=4096, seq_len=2048, batches=20_000
+    )
+    page.text(
+        "One rank of 4,096, in a blend of 1,000 sources of 75 shards each, with two samples of "
+        "2,048 a step. The other ranks are not run: no rank waits for or talks to another. One "
+        "run."
+    )
+    page.table(
+        ["Measure", "Value"],
+        [
+            ["Tokens in the sources", f"{found['tokens']:.2e}"],
+            ["Opening all sources, to the first batch", f"{found['open']:.2f} s"],
+            [f"Resuming at sample {found['sample']:,}, to its batch", f"{found['resume']:.3f} s"],
+            [
+                "The next 20,000 steps, nearly every sample from an unopened shard",
+                f"{found['rate'] / 1e6:.1f}M tokens/s",
+            ],
+            ["Most maps, of the 65,530 that Linux allows", f"{found['maps']:,}"],
+            ["Open descriptors", found["descriptors"]],
+            ["Peak memory beyond imports", f"{megabytes(found['memory'] - found['imported'])} MB"],
+        ],
+    )
+
+
+def _shuffle_quality(bench: Bench, page: Page) -> None:
+    sources, batch = 16, 256
+    corpus = ap.Corpus(synthetic(bench))
+    dataset = ap.PackedDataset(corpus, 2048)
+    count = len(dataset) // batch * batch
+    rows = dataset._rows(np.arange(count))
+    ours = rows.spans[rows.rows[:, FIRST], DOCUMENT] / len(corpus)
+
+    def measures(places: np.ndarray) -> list[str]:
+        source = (places * sources).astype(int)
+        counts = np.stack([np.bincount(b, minlength=sources) for b in source.reshape(-1, batch)])
+        expected = counts.mean(axis=0)
+        return [
+            f"{((counts - expected) ** 2 / expected).sum(axis=1).mean():.2f}",
+            f"{np.mean(source[1:] == source[:-1]):.4f}",
+            f"{np.corrcoef(places[1:], places[:-1])[0, 1]:+.4f}",
+            f"{np.corrcoef(places, np.arange(count))[0, 1]:+.4f}",
+        ]
+
+    page.text(
+        f"The shuffle, on {count:,} samples of a corpus sorted into {sources} equal sources. A "
+        f"true shuffle has an expected χ² of {sources - 1}, a share of {1 / sources:.4f}, and "
+        f"correlations within {2 / count**0.5:.4f} of 0 in 19 cases of 20."
+    )
+    header = ["Order", f"Mean χ² of sources in a batch of {batch}", "Neighbours of one source"]
+    page.table(
+        [*header, "Correlation of neighbours' places", "Of place and step"],
+        [
+            ["arrowpack", *measures(ours)],
+            ["numpy's permutation", *measures(np.random.default_rng(0).permutation(ours))],
+            ["Stored", *measures(np.sort(ours))],
+        ],
+    )

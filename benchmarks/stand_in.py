@@ -1,0 +1,62 @@
+"""Stand-ins for corpora that no test machine can hold.
+
+One real shard is linked under many names, and the manifest lists them all. Opening, mapping,
+offsets and arithmetic are therefore those of the full size. The disk is not: every shard shares one
+file's pages in the cache.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import arrowpack as ap
+from arrowpack.store.content_hash import combine
+from arrowpack.store.folder import Folder
+from arrowpack.store.manifest import TOKENIZER, read_manifest
+from benchmarks import inputs
+from benchmarks.harness import Bench
+
+SHARD_DOCUMENTS = 333_334
+
+
+def of_lengths(bench: Bench, name: str, lengths: np.ndarray) -> Path:
+    """Return a real corpus of synthetic ids."""
+
+    def write(path: Path) -> None:
+        ids = np.random.default_rng(0).integers(50_000, size=int(lengths.max()) + 4096)
+        records = ({"input_ids": ids[i % 4096 :][:n]} for i, n in enumerate(lengths.tolist()))
+        options = {"format": "tokens", "eos": False, "workers": 1}
+        ap.convert(records, path, tokenizer=inputs.tokenizer(bench, "gpt2"), **options)
+
+    return inputs.made(bench, name, write)
+
+
+def synthetic(bench: Bench) -> Path:
+    """Return one shard's worth of log-normal lengths with a mean of about 600, like web text's."""
+    lengths = np.random.default_rng(0).lognormal(5.9, 1.0, SHARD_DOCUMENTS).astype(int) + 1
+    return of_lengths(bench, "synthetic", lengths)
+
+
+def of_documents(bench: Bench, documents: int) -> Path:
+    shards, one = -(-documents // SHARD_DOCUMENTS), synthetic(bench)
+    return inputs.made(bench, f"stand-in-{shards}", lambda path: repeat_shard(one, path, shards))
+
+
+def repeat_shard(corpus: Path, output: Path, shards: int) -> None:
+    manifest = read_manifest(Folder(corpus))
+    shard = manifest.shards[0]
+    output.mkdir(parents=True)
+    (output / TOKENIZER).symlink_to(corpus / TOKENIZER)
+    entries = [shard | {"name": f"part-000-{index:06}-000.parquet"} for index in range(shards)]
+    for entry in entries:
+        # Symbolic, because file systems limit the hard links to one file.
+        os.symlink(corpus / shard["name"], output / entry["name"])
+    replace(
+        manifest,
+        documents=shards * shard["documents"],
+        tokens=shards * shard["values"]["input_ids"],
+        fingerprint=combine([(shard["content"], shard["documents"])] * shards),
+        shards=entries,
+    ).write(Folder(output))

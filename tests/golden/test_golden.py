@@ -1,0 +1,52 @@
+"""What a release stored opens whole, and gives the same batches. Never rewrite its files."""
+
+import json
+import shutil
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+import arrowpack as ap
+from arrowpack.training import best_fit
+from tests.golden.runs import AFTER, BEFORE, loaders, rows_in_small_blocks
+from tests.models import auto_tokenizer, ids_of, rows_of
+
+RELEASES = sorted(Path(__file__).parent.glob("v*"))
+pytestmark = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def test_corpora_are_sound_and_hold_their_texts(folder):
+    for manifest in folder.glob("*/_manifest.json"):
+        ap.verify(manifest.parent)
+    lines = (folder / "text.jsonl").read_text() + (folder / "more.jsonl").read_text()
+    tokenizer, corpus = auto_tokenizer(str(folder / "text/_tokenizer")), ap.Corpus(folder / "text")
+    texts = tokenizer.decode(ids_of(corpus), skip_special_tokens=True)
+    assert texts == [json.loads(line)["text"] for line in lines.splitlines()]
+    assert [len(ids) for ids in ids_of(corpus.split(9, 1)[1])] == expected(folder)["split"]
+
+
+def test_each_run_gives_its_batches_from_the_start_and_from_its_saved_state(folder, tmp_path):
+    for name, make in loaders(folder, tmp_path).items():
+        run = expected(folder)[name]
+        assert rows_of(islice(make(), BEFORE + AFTER)) == run["before"] + run["after"], name
+        resumed = make()
+        resumed.load_state_dict(run["state"])
+        assert rows_of(islice(resumed, AFTER)) == run["after"], name
+
+
+def test_a_corpus_can_still_be_appended_to(folder, tmp_path):
+    copy = shutil.copytree(folder / "text", tmp_path / "text")
+    options = {"tokenizer": copy / "_tokenizer", "keep": "source", "append": True}
+    grown = ap.convert(folder / "more.jsonl", copy, **options)
+    old = ids_of(ap.Corpus(folder / "text"))
+    assert ids_of(grown) == old + old[-20:]
+
+
+def test_best_fit_keeps_its_order_across_blocks(folder):
+    assert (best_fit.BLOCK, best_fit.RUN) == (2**20, 256)
+    assert rows_in_small_blocks(folder) == expected(folder)["blocks"]
