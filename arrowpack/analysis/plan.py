@@ -17,6 +17,7 @@ from arrowpack.store.ragged import Ints
 from arrowpack.training.best_fit import BestFitDataset
 from arrowpack.training.blended import BlendedDataset
 from arrowpack.training.recipe.load import Recipe
+from arrowpack.training.whole_packing import overflow_cost
 
 MANY_EPOCHS, FEW_EPOCHS = 4, 0.01
 _COLUMNS = 60
@@ -108,6 +109,7 @@ def plan(
         weighted = {name or "stream" for name, weight in stage.weights.items() if weight}
         stages += [head | row for row in rows(first, stop) if row["source"] in weighted]
     sources = list(rows(0, total))
+    warnings += _overflow_warnings(recipe)
     return Plan(
         schedule.steps,
         total,
@@ -149,6 +151,13 @@ def _warning(row: dict[str, Any]) -> str | None:
     if epochs and epochs < FEW_EPOCHS:
         return f'"{name}" is hardly seen: {percent(epochs)} of it is read.'
     return None
+
+
+def _overflow_warnings(recipe: Recipe) -> Iterator[str]:
+    dataset = recipe.train.dataset
+    for name, source in dataset.sources.items() if isinstance(dataset, BlendedDataset) else ():
+        if isinstance(source, BestFitDataset) and (cost := overflow_cost(source.report)):
+            yield f'Of "{name}", {cost}. Raise seq_len, or choose another overflow.'
 
 
 def _notes(recipe: Recipe) -> Iterator[str]:

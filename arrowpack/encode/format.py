@@ -31,6 +31,7 @@ TRAIN_ON = ("replies", "last", "all")
 # Reasons for which a sound record gives no document, and things noted about those that do.
 EMPTY, NO_TARGET = "empty", "nothing_to_train"
 SPELLED, SURROGATES = "special_token_text", "lone_surrogates"
+UNWRITTEN = "partly_unwritten"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,12 @@ class View:
     def fetch(self, documents: Ints, starts: Ints, lengths: Ints, column: str = TOKENS) -> Fetched:
         return self.store.fetch(self.stored(documents), starts, lengths, column)
 
+    def overlaps(self, other: "View") -> bool:
+        """Whether the two are of the same stored documents, and have any in common."""
+        return self.store.fingerprint == other.store.fingerprint and any(
+            (a.numbers(b.stripes()[0]) >= 0).any() for a, b in ((self, other), (other, self))
+        )
+
     def select(self, firsts: Ints, stops: Ints) -> "View":
         """Return the view of some ascending, disjoint, non-empty ranges of this one's documents."""
         own_firsts, own_stops = self.stripes()

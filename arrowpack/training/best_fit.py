@@ -71,7 +71,7 @@ class BestFitDataset(SampleDataset):
                 f"{store.name}: at seq_len {self.seq_len}, overflow={overflow!r} leaves none of "
                 f"its {self._view.documents:,} examples. Raise seq_len, or choose another overflow."
             )
-        warn_of_overflow(store.name, counts, self.seq_len)
+        warn_of_overflow(f"{store.name} ({self._view.documents:,} documents)", counts, self.seq_len)
         self.report: dict[str, Any] = {
             "rows": self._epoch,
             "fill": counts["tokens"] / (self._epoch * int(np.sum(self.seq_len))),

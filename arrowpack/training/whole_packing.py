@@ -215,16 +215,18 @@ class Packing:
         return rows
 
 
-def warn_of_overflow(name: str, counts: Mapping[str, int], seq_len: SeqLen) -> None:
-    """Warn of what overflow has cost, if it has cost anything."""
-    costs = [
+def overflow_cost(counts: Mapping[str, int]) -> str:
+    """Say what overflow has cost; nothing, if it has cost nothing."""
+    return " and ".join(
         f"{counts[f'{verb}_examples']:,} examples were {verb} "
-        f"({counts[f'{verb}_tokens']:,} tokens lost)"
+        f"({counts.get(f'{verb}_tokens', 0):,} tokens lost)"
         for verb in ("dropped", "truncated")
         if counts.get(f"{verb}_examples")
-    ]
-    if costs:
+    )
+
+
+def warn_of_overflow(name: str, counts: Mapping[str, int], seq_len: SeqLen) -> None:
+    if cost := overflow_cost(counts):
         logger.warning(
-            "%s: at seq_len %s, %s. Raise seq_len, or choose another overflow.",
-            *(name, seq_len, " and ".join(costs)),
+            "%s: at seq_len %s, %s. Raise seq_len, or choose another overflow.", name, seq_len, cost
         )

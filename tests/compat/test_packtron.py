@@ -269,3 +269,12 @@ def test_build_tokenizer_gives_the_auto_tokenizers_answers():
 def test_log_single_rank_logs_without_a_process_group(caplog):
     log_single_rank(logging.getLogger("run"), logging.WARNING, "step %d", 3)
     assert caplog.messages == ["step 3"]
+
+
+def test_megatrons_layout_refuses_an_eod_that_does_not_mark_the_documents(tmp_path):
+    ap.convert(iter(models.texts(50)), tmp_path / "text", tokenizer="gpt2")
+    with pytest.raises(ap.ArrowpackError, match="does not close its documents"):
+        loaders(str(tmp_path / "text"), tokenizer=models.auto_tokenizer("EleutherAI/pythia-70m"))
+    ap.convert(models.conversations(20), tmp_path / "chat", tokenizer=models.SMOL, format="chat")
+    with pytest.raises(ap.ArrowpackError, match="could not see its question"):
+        loaders(str(tmp_path / "chat"), tokenizer=models.auto_tokenizer(models.SMOL))

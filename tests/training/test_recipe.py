@@ -284,3 +284,11 @@ def test_a_stream_is_found_beside_the_file_and_resumes_under_accumulation(folder
     assert inputs(recipe.train) == expected[12:]
     corpus = ap.Corpus(folder / "a")
     assert sum(b.num_targets for b in recipe.validation) == corpus.num_tokens - len(corpus)
+
+
+@pytest.mark.parametrize(
+    ("other", "leaks"), [("[90, 10]", False), ("[50, 50]", True), ("none", True)]
+)
+def test_validating_on_documents_that_a_source_trains_on_warns(load, caplog, other, leaks):
+    load(HEAD + f"sources: {{x: {{path: a, split: [90, 10]}}, y: {{path: a, split: {other}}}}}")
+    assert ("trains on" in caplog.text) == leaks

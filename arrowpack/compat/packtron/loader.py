@@ -12,6 +12,8 @@ from arrowpack.compat.packtron.sources import Side, open_source
 from arrowpack.errors import OptionError, whole
 from arrowpack.kernels.gather import IGNORE
 from arrowpack.kernels.megatron_mask import fill_positions_and_mask
+from arrowpack.store.corpus import read_document
+from arrowpack.store.ragged import TRAINED
 from arrowpack.store.view import View
 from arrowpack.training.batch import Batch
 from arrowpack.training.blended import BlendedDataset
@@ -79,6 +81,8 @@ def make_loaders(
     views = [open_source(path) for path in blend(config)[0]]
     for view in views:
         _check_vocabulary(view, tokenizer)
+        if eod is not None:
+            _check_eod(view, eod)
     step = int(config.batch_size) * world_size
 
     def loader(dataset: SampleDataset, steps: int, consumed: int) -> PackTronLoader:
@@ -111,6 +115,21 @@ def _eod(tokenizer: Any) -> int:
         'batch_layout="megatron" finds documents by their EOS, and this tokenizer has none. '
         "Pass an AutoTokenizer whose eos_token is set."
     )
+
+
+def _check_eod(view: View, eod: int) -> None:
+    """Megatron's layout finds documents by this id, so it must close them and nothing else."""
+    known, first = view.store.tokenizer, read_document(view, 0).to_pylist()
+    if known and eod not in (known["eos_id"], *first[-1:]):
+        raise OptionError(
+            f"{view.store.name}: it was made with {known['name']}, and this tokenizer's EOD "
+            f"({eod}) does not close its documents. Pass the tokenizer that made it."
+        )
+    if TRAINED in view.store.columns and eod in first[1:-1]:
+        raise OptionError(
+            f'{view.store.name}: its turns end with the EOD, so in batch_layout="megatron" a reply '
+            "could not see its question. Use the default layout, or ap.BestFitDataset."
+        )
 
 
 def _check_vocabulary(view: View, tokenizer: Any) -> None:

@@ -4,6 +4,7 @@ The ids are those of `apply_chat_template`, except where a message spells a cont
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from arrowpack.encode.chat.dialect import Dialect
@@ -16,6 +17,7 @@ from arrowpack.encode.format import (
     EMPTY,
     NO_TARGET,
     SPELLED,
+    UNWRITTEN,
     Encoded,
     FormatOptions,
     NoDocument,
@@ -77,10 +79,11 @@ class Chat:
             seen = dialect.render(messages, tools)
             self._tokens.disguise.check(seen, text, spelled[0])
 
-        spans = []
-        if self._options.train_on != "all":
-            spans = [(a, b) for a, b in masks.spans(seen, messages, tools, replies) if a < b]
-        return Rendered(text, spans, None if seen is text else seen, len(spelled))
+        # With no reply to locate, this still proves that no turn was forged or left out.
+        located = [] if self._options.train_on == "all" else replies
+        spans = [(a, b) for a, b in masks.spans(seen, messages, tools, located) if a < b]
+        is_partial = not all(part.strip() in seen for part in _optional_parts(messages, tools))
+        return Rendered(text, spans, None if seen is text else seen, len(spelled), is_partial)
 
     def _hide(self, messages: list[Message], tools: Tools, found: list[str]) -> tuple[Any, Tools]:
         hide = self._tokens.disguise.hide
@@ -103,8 +106,24 @@ class Chat:
             },
             [utf8_size(items[index].text) for index in kept],
             {index: NO_TARGET for index, spans in enumerate(trained) if not spans},
-            Counter({SPELLED: sum(item.spelled for item in items)}),
+            Counter(
+                {
+                    SPELLED: sum(item.spelled for item in items),
+                    UNWRITTEN: sum(items[index].is_partial for index in kept),
+                }
+            ),
         )
+
+
+def _optional_parts(messages: list[Message], tools: Tools) -> Iterator[str]:
+    """Yield the texts that a template may pass over without the record being rejected."""
+    parts: list[Any] = [tool.get("function", tool) for tool in tools or ()]
+    parts = [part.get("name") for part in parts if isinstance(part, dict)]
+    for message in messages:
+        parts += [message.get("reasoning_content"), message.get("thinking")]
+        if message["role"] in ("system", "developer") or "tool_calls" in message:
+            parts.append(message.get("content"))
+    return (part for part in parts if isinstance(part, str))
 
 
 def _template_sources(tokenizer: Tokenizer, given: str | None) -> list[str]:

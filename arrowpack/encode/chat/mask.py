@@ -40,8 +40,9 @@ class Masks:
             shape = tuple((message["role"], *message) for message in messages)
             outline = self._outline(shape, tuple(of))
             if outline and outline.controls == len(self._control.findall(text)):
-                spans = outline.fit(text, values) or outline.fit(text, [v.strip() for v in values])
-                if spans:
+                if (spans := outline.fit(text, values)) is None:
+                    spans = outline.fit(text, [value.strip() for value in values])
+                if spans is not None:
                     return spans
         return self._prove(text, messages, tools, of)
 
@@ -76,7 +77,10 @@ class Masks:
     def _prove(self, text: str, messages: list[Message], tools: Tools, of: list[int]) -> list[Span]:
         marked, render = self._mark(text, messages, tools)
         if len(self._control.findall(render)) != len(self._control.findall(text)):
-            _refuse("the end of a message and the text after it together spell a control token")
+            raise RecordError(
+                "the end of a message, or of a part of one, and the text after it together spell "
+                "a control token. Change that text."
+            )
         whole = _Marked(render)
         spans: list[Span] = []
         for reply in of:

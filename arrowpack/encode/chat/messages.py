@@ -69,6 +69,10 @@ def _message(turn: dict[str, Any], padded: bool) -> Message:
         message["tool_calls"] = [_tool_call(call, padded) for call in calls]
     elif content is None and "content" not in turn and "value" not in turn:
         raise RecordError(f'no "content" or "value" (found {quoted(list(turn))}).')
+    if message.get("weight", 1) not in (0, 1):
+        raise RecordError(f'its "weight" is {message["weight"]!r:.20}. Use the number 0 or 1.')
+    if content is None and not calls and role == ASSISTANT:
+        message["weight"] = 0  # A reply that is missing must not teach the model to say nothing.
     if content is None and calls:
         return {"role": role, **message}
     return {"role": role, "content": _content(content, role), **message}

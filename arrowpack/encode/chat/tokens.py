@@ -31,6 +31,7 @@ class Rendered:
     # `text` with the control tokens that messages spell disguised; None if they spell none.
     disguised: str | None = None
     spelled: int = 0
+    is_partial: bool = False  # whether the template passed over something that was given
 
 
 def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:

@@ -4,9 +4,11 @@ A recipe counts optimizer steps. How a step is divided among ranks and accumulat
 neither its samples nor the saved state.
 """
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from arrowpack.errors import OptionError, ResumeError, whole
@@ -35,6 +37,8 @@ from arrowpack.training.recipe.sources import (
 )
 from arrowpack.training.state import State, agreed, as_states
 from arrowpack.training.stream.dataset import StreamingDataset
+
+logger = logging.getLogger(__name__)
 
 _LENGTHS = ("steps", "tokens", "samples", "epochs")
 _KEYS = (
@@ -164,6 +168,7 @@ def load_recipe(
 
     options = {"rank": rank, "world_size": world_size, "group": group, "extras": extras}
     held_out |= _validation(fields, seq_len, held_out)
+    _warn_of_leaks(top, held_out, sources)
     with top.blamed():
         dataset = _blend(sources, schedule) if sources else stream
         train = RecipeLoader(dataset, batch_size, schedule, accumulation, **options)
@@ -242,6 +247,17 @@ def _validation(fields: Fields, seq_len: SeqLen, taken: Mapping[str, Stored]) ->
         if part is not None:
             datasets[name] = part
     return datasets
+
+
+def _warn_of_leaks(top: Entry, held_out: dict[str, Stored], sources: dict[str, Stored]) -> None:
+    for (name, part), (source, trained) in product(held_out.items(), sources.items()):
+        if part._view.overlaps(trained._view):
+            logger.warning(
+                '%s: validation on "%s" has documents that source "%s" trains on. Give every '
+                "source of one corpus the same split.",
+                *(top.place, name, source),
+            )
+            return
 
 
 def _check_tokenizers(top: Entry, train: BlendedDataset | StreamingDataset, other: Loader) -> None:
