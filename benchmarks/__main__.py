@@ -20,6 +20,7 @@ parser.add_argument("--text", type=Path, help="JSON Lines with a text field, in 
 parser.add_argument("--pairs", type=Path, help="a folder with train.source and train.target")
 parser.add_argument("--folder", type=Path, default=ROOT / ".bench", help="needs about 20 GB")
 parser.add_argument("--repeats", type=int, default=5, help="runs of each contender, at most")
+parser.add_argument("--patience", type=float, default=300, help="seconds that repeats may take")
 
 if __name__ == "__main__":
     args = parser.parse_args()
@@ -27,7 +28,7 @@ if __name__ == "__main__":
         parser.error(f"no such section: {', '.join(unknown)}")
     folder = args.folder.resolve()
     text = args.text.resolve() if args.text else build(folder / "debian.jsonl")
-    bench = Bench(folder, text, args.pairs and args.pairs.resolve(), args.repeats)
+    bench = Bench(folder, text, args.pairs and args.pairs.resolve(), args.repeats, args.patience)
     for name in args.sections or SECTIONS:
         page = Page()
         import_module(f"benchmarks.sections.{name}").run(bench, page)

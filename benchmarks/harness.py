@@ -49,6 +49,7 @@ class Bench:
     text: Path  # JSON Lines with a "text" field
     pairs: Path | None
     repeats: int
+    patience: float  # the seconds after which a contender is not run again in a race
 
     def scratch(self, name: str) -> Path:
         """Return a path at which nothing lies."""
@@ -61,12 +62,15 @@ class Bench:
         self, jobs: Mapping[str, Job], *, cores: int | None = None, repeats: int | None = None
     ) -> dict[str, Runs]:
         """Run the jobs in turn, round after round. Those that write get a fresh "output"."""
-        runs = {label: Runs([]) for label in jobs}
+        runs, spent = {label: Runs([]) for label in jobs}, dict.fromkeys(jobs, 0.0)
         for _ in range(min(repeats or self.repeats, self.repeats)):
             for label, (job, arguments) in jobs.items():
+                if spent[label] > self.patience:
+                    continue
                 if "output" in arguments:
                     shutil.rmtree(arguments["output"], ignore_errors=True)
                 runs[label].results.append(self.call(job, cores=cores, **arguments))
+                spent[label] += runs[label].results[-1]["wall"]
         return runs
 
     def call(self, job: str, *, cores: int | None = None, **arguments: Any) -> dict[str, Any]:
@@ -88,8 +92,9 @@ class Bench:
             seconds, memory = _watch(process, began)
             if process.returncode:
                 raise RuntimeError(f"{job} failed:\n{Path(log.name).read_text()[-3000:]}")
-            result = {"seconds": seconds, "memory": memory} | (json.loads(answer.read_text()) or {})
-        print(f"  {job}: {seconds:.1f} s, {json.dumps(result)[:200]}", file=sys.stderr, flush=True)
+            result = {"seconds": seconds, "wall": seconds, "memory": memory}
+            result |= json.loads(answer.read_text()) or {}
+        print(f"  {job}: {json.dumps(result)[:200]}", file=sys.stderr, flush=True)
         return result
 
 

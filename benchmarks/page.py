@@ -58,7 +58,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def timing(runs: Runs, key: str = "seconds") -> str:
     low, high = runs.spread(key)
-    spread = f" ({low:.3g} to {high:.3g})" if len(runs.results) > 1 else " (one run)"
+    count = len(runs.results)
+    spread = f" ({low:.3g} to {high:.3g}, {count} runs)" if count > 1 else " (one run)"
     return f"{runs[key]:.3g}{spread}"
 
 

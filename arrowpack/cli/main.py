@@ -66,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     finally:
         logger.removeHandler(handler)
+        logging.getLogger(_SUMMARY).setLevel(logging.NOTSET)
     return 0
 
 

@@ -154,7 +154,7 @@ def test_an_import_replaces_nothing_unasked_and_can_be_run_again_after_a_fault(t
     ap.import_corpus(good, tmp_path / "c")
     with pytest.raises(ap.ArrowpackError, match="--overwrite"):
         ap.import_corpus(good, tmp_path / "c")
-    with pytest.raises(ap.ArrowpackError, match="convert cannot add to"):
+    with pytest.raises(ap.ArrowpackError, match="convert cannot mend it or add to it"):
         ap.convert(iter(["a"]), tmp_path / "c", tokenizer="gpt2", append=True)
     with pytest.raises(ap.ArrowpackError, match="not a corpus's"):
         ap.import_corpus(good, tmp_path, overwrite=True)
