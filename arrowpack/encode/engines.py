@@ -34,10 +34,7 @@ class TokenizersEngine:
         """Return a `tokenizers.Tokenizer`. Each mode has its own, since the mode is state."""
         with self._lock:
             if parse_special not in self._loaded:
-                spec = self._bundle.files["tokenizer.json"]
-                if not parse_special and b'"Unigram"' in spec:
-                    spec = _without_control_pieces(spec)
-                backend = tokenizers.Tokenizer.from_buffer(spec)
+                backend = _load(self._bundle.files["tokenizer.json"], parse_special)
                 backend.encode_special_tokens = not parse_special
                 self._loaded[parse_special] = backend
             return self._loaded[parse_special]
@@ -51,17 +48,29 @@ class TokenizersEngine:
             raise RecordError(f"the tokenizer cannot encode this text ({error}).") from error
 
 
-def _without_control_pieces(spec: bytes) -> bytes:
-    """Rename a Unigram model's control pieces, which it would otherwise still find in text."""
-    parsed = orjson.loads(spec)
-    model = parsed["model"]
-    if model.get("type") != "Unigram":
-        return spec
-    for token in parsed["added_tokens"]:
-        number = token["id"]
-        if token["special"] and number < len(model["vocab"]) and number != model["unk_id"]:
-            token["content"] = model["vocab"][number][0] = f"\uffff {number} \uffff"
-    return orjson.dumps(parsed)
+def backend_of(spec: dict[str, Any]) -> Any:
+    """Return the `tokenizers.Tokenizer` of a parsed tokenizer.json."""
+    backend, model = tokenizers.Tokenizer.from_buffer(orjson.dumps(spec)), spec["model"]
+    if model.get("type") == "Unigram":
+        # The library's own parser rounds some scores in their last bit, and would then break ties,
+        # as in a row of dashes, otherwise than AutoTokenizer. So it gets them as Python read them.
+        pieces = list(map(tuple, model["vocab"]))
+        backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    return backend
+
+
+def _load(file: bytes, parse_special: bool) -> Any:
+    if b'"Unigram"' not in file:
+        return tokenizers.Tokenizer.from_buffer(file)
+    spec = orjson.loads(file)
+    model = spec["model"]
+    if model.get("type") == "Unigram" and not parse_special:
+        # A Unigram model holds the control tokens as pieces too, and would still find them in text.
+        for token in spec["added_tokens"]:
+            number = token["id"]
+            if token["special"] and number < len(model["vocab"]) and number != model["unk_id"]:
+                token["content"] = model["vocab"][number][0] = f"\uffff {number} \uffff"
+    return backend_of(spec)
 
 
 class TransformersEngine:

@@ -407,3 +407,15 @@ def test_what_the_template_passes_over_is_counted():
     records.append({"messages": talk("A", "B"), "tools": tools})
     counts = [form.encode([form.prepare(r)]).notes["partly_unwritten"] for r in records]
     assert counts == [0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
+def test_ties_between_unigram_pieces_break_as_in_transformers(name):
+    template = "{% for m in messages %}{{ m.role + ': ' + m.content + '</s>' }}{% endfor %}"
+    form = Chat(Tokenizer(load_bundle(name)), FormatOptions(format="chat", chat_template=template))
+    talks = [talk("Hi", f"a {mark * count} b") for mark in "-=_*.0" for count in range(1, 120)]
+    expected = AutoTokenizer.from_pretrained(name).apply_chat_template(
+        talks, chat_template=template
+    )
+    found = encode(form, *({"messages": messages} for messages in talks))
+    assert [ids for ids, _ in found] == expected["input_ids"]

@@ -111,6 +111,14 @@ def test_long_texts_with_parts_that_need_the_reference_get_autotokenizers_ids(na
     assert encoded(Tokenizer(load_bundle(name)), batch, parse_special=True) == expected
 
 
+@pytest.mark.parametrize("name", REFERENCE)
+def test_ties_between_unigram_pieces_break_as_in_autotokenizer(name):
+    batch = [f"a {mark * count} b" for mark in "-=_*.0" for count in range(1, 120)]
+    expected = auto_tokenizer(name)(batch, add_special_tokens=False)["input_ids"]
+    tokenizer = Tokenizer(load_bundle(name))
+    assert encoded(tokenizer, batch) == encoded(tokenizer, batch, parse_special=True) == expected
+
+
 def test_a_megabyte_of_one_character_gets_the_references_ids():
     batch = ["a" * 1_100_000, "b"]
     assert encoded(Tokenizer(load_bundle("gpt2")), batch) == auto_tokenizer("gpt2")(batch).input_ids

@@ -10,11 +10,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import orjson
-import tokenizers
 
 from arrowpack.encode.chat.habits import THINKING, any_of
 from arrowpack.encode.chat.mask import Span
+from arrowpack.encode.engines import backend_of
 from arrowpack.encode.tokenizer import Tokenizer
 from arrowpack.errors import RecordError
 from arrowpack.store.ragged import Ids, Ragged, running_total
@@ -210,7 +209,7 @@ class ChatTokens:
 
 def _load(spec: dict[str, Any]) -> Any:
     # Without special tokens a post-processor changes no id, but it may trim the offsets.
-    return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec | {"post_processor": None}))
+    return backend_of(spec | {"post_processor": None})
 
 
 def _in_bytes(text: str, places: list[int]) -> list[int]:
