@@ -10,8 +10,8 @@ from benchmarks.harness import ROOT, Bench
 from benchmarks.page import Page, publish
 
 SECTIONS = (
-    *("convert", "many_files", "load", "scale", "fine_tuning", "streaming", "inspecting"),
-    *("training", "versions"),
+    *("convert", "many_files", "load", "blend", "scale", "fine_tuning", "streaming"),
+    *("inspecting", "training", "versions"),
 )
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)

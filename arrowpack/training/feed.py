@@ -13,8 +13,9 @@ import numpy as np
 from arrowpack.training.dataset import SampleDataset, longest_side
 from arrowpack.training.rows import Rows, with_filler
 
-# This also bounds the maps that a block keeps open.
-_MOST_ROWS = 8192
+# Each source has a fixed cost in every block, so a blend of many gets larger blocks. These also
+# bound the maps that the two blocks in hand keep open.
+_MOST_ROWS, _MOST_ROWS_OF_MANY, _MANY = 8192, 16_384, 16
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class Block:
     lanes_after: Callable[[int], dict[int, Any]] | None = None
 
 
-def block_sizes(batches: int | None, batch_size: int, rows: int) -> Iterator[int]:
+def block_sizes(batches: int | None, batch_size: int, rows: int, sources: int = 1) -> Iterator[int]:
     """Yield growing numbers of batches, `batches` in all, each of about `rows` rows at most."""
-    size, most = 1, max(min(rows, _MOST_ROWS) // batch_size, 1)
+    rows = min(rows, _MOST_ROWS if sources < _MANY else _MOST_ROWS_OF_MANY)
+    size, most = 1, max(rows // batch_size, 1)
     while batches is None or batches > 0:
         yield size if batches is None else min(size, batches)
         batches = None if batches is None else batches - size
@@ -48,7 +50,7 @@ def stored_blocks(
     step = world_size * batch_size
     within = rank * batch_size + np.arange(batch_size)
     rows_ahead = min(store.read_ahead for store in dataset._stores) // longest_side(dataset.seq_len)
-    for count in block_sizes(batches, batch_size, rows_ahead):
+    for count in block_sizes(batches, batch_size, rows_ahead, len(dataset._stores)):
         samples = (consumed + step * np.arange(count)[:, None] + within).ravel()
         if stop is None:
             yield Block(dataset._rows(samples), count * step)

@@ -1,5 +1,6 @@
 """Hugging Face's `datasets`, and trl's packing on top of it."""
 
+import json
 import time
 from itertools import islice
 
@@ -26,6 +27,11 @@ TEMPLATE = (
 )
 
 
+def _field(batch: dict, name: str) -> list:
+    """Parse lines here, because the JSON builder fails on lines of several megabytes."""
+    return [json.loads(line)[name] for line in batch["text"]]
+
+
 def _tokenize(tokenizer: str, chat: bool):
     from transformers import AutoTokenizer
 
@@ -33,19 +39,19 @@ def _tokenize(tokenizer: str, chat: bool):
     eos = [auto.eos_token_id]
 
     def texts(batch):
-        rows = auto(batch["text"], return_attention_mask=False, verbose=False)["input_ids"]
+        rows = auto(_field(batch, "text"), return_attention_mask=False, verbose=False)["input_ids"]
         return {"input_ids": [ids if ids[-1:] == eos else ids + eos for ids in rows]}
 
     def chats(batch):
         options = {"chat_template": TEMPLATE, "return_assistant_tokens_mask": True}
-        encoded = auto.apply_chat_template(batch["messages"], **options)
+        encoded = auto.apply_chat_template(_field(batch, "messages"), **options)
         return {key: encoded[key] for key in ("input_ids", "assistant_masks")}
 
     return chats if chat else texts
 
 
 def convert(text: str, output: str, tokenizer: str, workers: int, chat: bool = False) -> None:
-    raw = datasets.load_dataset("json", data_files=text, split="train", cache_dir=f"{output}/raw")
+    raw = datasets.load_dataset("text", data_files=text, split="train", cache_dir=f"{output}/raw")
     raw.map(
         _tokenize(tokenizer, chat),
         batched=True,
@@ -105,7 +111,7 @@ def stream(text: str, tokenizer: str, chat: bool, shape: list[int]) -> dict:
     """The usual recipe: streaming, a shuffle buffer, a batched tokenizer, and packing in Python."""
     import torch
 
-    raw = datasets.load_dataset("json", data_files=text, split="train", streaming=True)
+    raw = datasets.load_dataset("text", data_files=text, split="train", streaming=True)
     tokenize, (size, seq_len) = _tokenize(tokenizer, chat), shape
     began, tokens = time.perf_counter(), 0
     encoded = map(tokenize, raw.shuffle(seed=0, buffer_size=10_000).iter(1000))

@@ -49,15 +49,18 @@ def _inputs(dataset, batch_size: int, **options):
     return (batch["input_ids"] for batch in ap.Loader(dataset, batch_size, steps=10**9, **options))
 
 
-def load(corpus: str, flat: str, shape: list[int], sources: int = 1) -> dict:
+def load(corpus: str, flat: str, shape: list[int]) -> dict:
     from benchmarks.contenders.checks import batch_rate
 
-    parts = {
-        f"{i:03}": ap.PackedDataset(ap.Corpus(corpus), shape[1], seed=i) for i in range(sources)
-    }
-    weights = {name: 1 + int(name) % 7 for name in parts}
-    dataset = ap.BlendedDataset(parts, weights=weights) if sources > 1 else parts["000"]
-    return batch_rate(_inputs(dataset, shape[0]), flat, shape, seconds=4 if sources > 1 else 2)
+    return batch_rate(_inputs(ap.PackedDataset(ap.Corpus(corpus), shape[1]), shape[0]), flat, shape)
+
+
+def load_blend(folder: str, flat: str, shape: list[int]) -> dict:
+    from benchmarks.contenders.checks import batch_rate
+
+    parts = {p.name: ap.PackedDataset(ap.Corpus(p), shape[1]) for p in Path(folder).iterdir()}
+    mix = ap.BlendedDataset(parts, weights={name: 1 + int(name) % 7 for name in parts})
+    return batch_rate(_inputs(mix, shape[0]), flat, shape)
 
 
 def load_cold(corpus: str, warm: str, shape: list[int], tokens: int) -> dict:

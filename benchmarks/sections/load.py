@@ -53,8 +53,6 @@ def run(bench: Bench, page: Page) -> None:
 
             folder = inputs.made(bench, f"{module}-{shape[1]}", store)
             jobs[label] = (f"{module}.load", shared | {"folder": folder})
-        if shape[0] == 8:
-            jobs["arrowpack, 100 sources"] = ("ours.load", jobs["arrowpack"][1] | {"sources": 100})
         runs = bench.race(jobs, cores=1, repeats=3)
         ours = runs["arrowpack"]["rate"]
         rows = [
@@ -68,7 +66,6 @@ def run(bench: Bench, page: Page) -> None:
             page.ratio(f"Loader, {name}, over megatron-core", 30, ours / runs[MEGATRON]["rate"])
             for label in (MEMMAP, TUNED):
                 page.ratio(f"Loader, {name}, over {label}", 1, ours / runs[label]["rate"])
-            page.ratio("100 sources over one", 0.5, runs["arrowpack, 100 sources"]["rate"] / ours)
             page.charts[f"Load {name} on one core (M tokens/s)"] = {
                 label: runs[label]["rate"] / 1e6
                 for label in ("arrowpack", TUNED, MEMMAP, *STORES, MEGATRON)
