@@ -19,9 +19,10 @@ from benchmarks.environments import python_of
 
 ROOT = Path(__file__).parent.parent
 _CHILD = (
-    "import importlib, json, sys; module, name = sys.argv[1].split('.');"
+    "import importlib, json, sys; _, job, arguments, answer = sys.argv;"
+    "module, name = job.split('.');"
     "job = getattr(importlib.import_module('benchmarks.contenders.' + module), name);"
-    "result = job(**json.loads(sys.argv[2])); open(sys.argv[3], 'w').write(json.dumps(result))"
+    "result = job(**json.loads(arguments)); open(answer, 'w').write(json.dumps(result))"
 )
 
 # A contender's "module.function", and its arguments.
@@ -77,6 +78,7 @@ class Bench:
         python = python_of(job.partition(".")[0], self.folder / "environments")
         environment = os.environ | {
             "PYTHONPATH": str(ROOT),
+            "PYTHONDONTWRITEBYTECODE": "",  # or some contenders would compile their imports anew
             "HF_DATASETS_CACHE": str(self.scratch("datasets-cache")),
             "HF_HUB_OFFLINE": "1",  # Tokenizers come from folders, so no time goes to the network.
             "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -24,9 +24,14 @@ COMMANDS = {
     "pack-pairs": ("pack_pairs", "join short source and target lines into longer ones"),
 }
 _SUMMARY = "arrowpack.summary"
+# numpy's BLAS threads spin though no command uses them, and Arrow's own allocator keeps giving
+# pages back and faulting them in again. Together they cost a tenth of a conversion's time.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # The process is ours, and has yet to import the libraries that read these.
+        os.environ.update(_ENVIRONMENT | os.environ)
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="arrowpack", description="From raw text to batches for language-model training."

@@ -1,6 +1,7 @@
 """arrowpack, through its public interface. Imports are local, since some jobs time them."""
 
 import os
+import sys
 import time
 from itertools import islice
 from pathlib import Path
@@ -20,16 +21,9 @@ def convert(text: str, output: str, tokenizer: str, workers: int, flags: tuple =
 
     if "--first-run" in flags:
         os.environ["ARROWPACK_CACHE"], flags = f"{output}/.cache", ()
-    command = [
-        "convert",
-        text,
-        "--output",
-        output,
-        "--tokenizer",
-        tokenizer,
-        f"--workers={workers}",
-    ]
-    assert main([*command, *flags]) == 0
+    sys.argv[1:] = ["convert", text, "--output", output, "--tokenizer", tokenizer]
+    sys.argv += [f"--workers={workers}", *flags]
+    assert main() == 0
 
 
 def converted(output: str) -> dict:
