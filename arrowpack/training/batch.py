@@ -17,7 +17,6 @@ from arrowpack.training.rows import Rows
 SeqLen = int | tuple[int, int]
 EXTRAS = ("cu_seq_lens", "attention_mask", "document_ids", "source_ids")
 _KEYS = ("input_ids", "labels", "shift_labels", "position_ids")
-_CPU = torch.device("cpu")
 _PLAIN_TRAINER = (
     "With these settings, transformers would drop shift_labels, or add a mask that lets packed "
     "documents see each other. Use arrowpack.compat.trainer.Trainer, or pass "
@@ -88,12 +87,20 @@ def build_batch(
         batch = _pair_batch(rows, first, size, seq_len)
         batch = batch.pin_memory() if pinned else batch
     else:
-        block = torch.empty((4, size, seq_len), dtype=torch.int64, device=_CPU, pin_memory=pinned)
-        targets = gather.gather(rows.spans, rows.rows, first, block.numpy())
-        ids, labels, shifted, positions = block.unbind()
+        block, (ids, labels, shifted, positions) = _new_tensors((4, size, seq_len), pinned)
         batch = Batch(input_ids=ids, labels=labels, shift_labels=shifted, position_ids=positions)
-        batch._num_targets = targets
+        batch._num_targets = gather.gather(rows.spans, rows.rows, first, block)
     return _finish(batch, extras, rows.rows[first : first + size, gather.SOURCE] if extras else ())
+
+
+def _new_tensors(shape: tuple[int, ...], pinned: bool) -> tuple[Ints, Sequence[torch.Tensor]]:
+    """Return an array, and its four planes as tensors."""
+    if pinned:
+        # These must be torch's own, or it could reuse the memory while a GPU still copies from it.
+        planes = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=True)
+        return planes.numpy(), planes.unbind()
+    block, wrap = np.empty(shape, np.int64), torch.from_numpy  # twice as quick as the above
+    return block, (wrap(block[0]), wrap(block[1]), wrap(block[2]), wrap(block[3]))
 
 
 def build_samples(rows: Rows, first: int, size: int, seq_len: SeqLen) -> list[Sample]:

@@ -159,3 +159,20 @@ def test_an_error_in_the_background_reaches_the_loop_and_no_thread_stays(corpus,
     with pytest.raises(ZeroDivisionError):
         list(ap.Loader(dataset, 2, steps=5))
     assert set(threading.enumerate()) <= before
+
+
+def test_pinned_batches_lie_in_the_memory_that_torch_pinned_and_equal_the_others(
+    dataset, monkeypatch
+):
+    expected, empty, pinned = rows_of(ap.Loader(dataset, 4, steps=3)), torch.empty, []
+
+    def pretend(*shape, pin_memory=False, **options):  # Only a machine with a GPU can pin.
+        tensor = empty(*shape, **options)
+        pinned.extend([tensor.untyped_storage()] * pin_memory)
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", pretend)
+    batches = list(ap.Loader(dataset, 4, steps=3, pin_memory=True))
+    assert rows_of(batches) == expected
+    for batch, storage in zip(batches, pinned, strict=True):
+        assert all(t.untyped_storage() is storage for t in batch.values() if torch.is_tensor(t))
