@@ -131,5 +131,6 @@ def _watch(process: psutil.Popen, began: float) -> tuple[float, int]:
 
 def require_equal(checks: Mapping[str, Any]) -> None:
     """Times mean nothing unless the work was the same."""
-    if len({json.dumps(check) for check in checks.values()}) > 1:
+    first, *others = checks.values()
+    if any(other != first for other in others):
         raise RuntimeError(f"The contenders' outputs differ: {dict(checks)}")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from collections.abc import Callable
 from itertools import islice
@@ -65,9 +66,9 @@ def corpus(bench: Bench) -> Path:
 
 def paragraphs(bench: Bench, count: int, shortest: int, longest: int) -> list[str]:
     every = (p.strip() for line in lines(bench) for p in json.loads(line)["text"].split("\n\n"))
-    found = list(
-        islice((p for p in every if shortest <= len(p) <= longest and "<|" not in p), count)
-    )
+    # The peers would read a control token's spelling as that token, and arrowpack as text.
+    plain = (p for p in every if shortest <= len(p) <= longest and not re.search(r"<[|/\w]+>", p))
+    found = list(islice(plain, count))
     return [found[index % len(found)] for index in range(count)]
 
 

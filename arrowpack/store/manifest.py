@@ -1,5 +1,6 @@
 """The manifest: written last, it is what makes a folder of shards a finished corpus."""
 
+import gc
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -69,7 +70,7 @@ def read_manifest(folder: Folder) -> Manifest:
     except OSError as error:
         raise CorpusError(f"{folder.describe(MANIFEST)}: cannot be read ({error}).") from error
     try:
-        fields = orjson.loads(content)
+        fields = _parse(content)
         kind, version = fields.pop("format"), fields.pop("version")
         if kind == "arrowpack" and version > VERSION:
             raise CorpusError(
@@ -88,6 +89,17 @@ def read_manifest(folder: Folder) -> Manifest:
             "Restore it from a copy, or convert again with --overwrite."
         ) from None
     return manifest
+
+
+def _parse(content: bytes) -> Any:
+    """With the garbage collector on, a manifest of 75,000 shards takes three times as long."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return orjson.loads(content)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _leaves_folder(names: Iterable[str]) -> bool:

@@ -96,7 +96,7 @@ def huge_run(corpus: str, sources: int, ranks: int, seq_len: int, batches: int) 
     loader.load_state_dict(state)
     rest = iter(loader)
     next(rest)
-    resumed, process, maps = time.perf_counter(), psutil.Process(), 0
+    resumed, spent, process, maps = time.perf_counter(), time.process_time(), psutil.Process(), 0
     while sum(1 for _ in islice(rest, 5000)):
         maps = max(maps, Path("/proc/self/maps").read_text().count("\n"))
     return {
@@ -105,6 +105,7 @@ def huge_run(corpus: str, sources: int, ranks: int, seq_len: int, batches: int) 
         "open": opened - began,
         "resume": resumed - saved,
         "rate": batches * 2 * seq_len / (time.perf_counter() - resumed),
+        "processor": (time.process_time() - spent) / (batches * 2),
         "maps": maps,
         "descriptors": process.num_fds(),
         "imported": imported,
