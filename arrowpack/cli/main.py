@@ -31,7 +31,8 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "syste
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # The process is ours, and has yet to import the libraries that read these.
-        os.environ.update(_ENVIRONMENT | os.environ)
+        for variable, value in _ENVIRONMENT.items():
+            os.environ.setdefault(variable, value)
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="arrowpack", description="From raw text to batches for language-model training."

@@ -50,16 +50,13 @@ def fast_engine(bundle: Bundle, reference: Engine) -> "FastEngine | None":
     spec = orjson.loads(bundle.files["tokenizer.json"])
     reason = _unproven(spec)
     if reason is None:
-        texts = [*PROBES, *(f"a {t['content']} b" for t in spec["added_tokens"][:300])]
         try:
-            # Each engine takes tenths of a second to load. And fastokens keeps a large cache for
-            # each thread that calls it, so the probes run on one that ends.
-            with ThreadPoolExecutor(1) as pool:
+            with ThreadPoolExecutor(1) as pool:  # Each engine takes tenths of a second to load.
+                texts = [*PROBES, *(f"a {t['content']} b" for t in spec["added_tokens"][:300])]
                 loading = pool.submit(FastEngine, spec, reference)
-                found = pool.submit(lambda: loading.result().encode_unchecked(texts, False))
-                expected = reference.encode(texts, False)
-            if _equal(found.result(), expected):
-                return loading.result()
+                expected, engine = reference.encode(texts, False), loading.result()
+            if _equal(engine.encode_unchecked(texts, False), expected):
+                return engine
             reason = "it differs from the reference on the start-up probes"
         except (ImportError, ValueError) as error:
             reason = f"it did not load ({error})"

@@ -20,7 +20,7 @@ def digest(arrays: Iterable[Any]) -> dict[str, Any]:
     return {"tokens": total, "digest": hashed.hexdigest()}
 
 
-def batch_rate(batches: Iterator[Any], flat: str, shape: list[int], seconds: float = 2) -> dict:
+def batch_rate(batches: Iterator[Any], flat: str, shape: list[int]) -> dict:
     """Time the batches' input ids after a warm-up, having checked the first against the corpus."""
     first = np.asarray(next(batches))
     assert list(first.shape) == shape and first.dtype == np.int64, (first.shape, first.dtype)
@@ -29,7 +29,7 @@ def batch_rate(batches: Iterator[Any], flat: str, shape: list[int], seconds: flo
     for piece in np.split(first[0], np.flatnonzero(first[0] == EOS) + 1):
         assert piece.astype("<u2").tobytes() in corpus, "the batch is not of the corpus"
     del corpus
-    for span in (seconds / 2, seconds):
+    for span in (1, 2):  # seconds: the warm-up, then the timing
         began, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - began) < span:
             count += sum(1 for _ in islice(batches, 8))
