@@ -39,13 +39,14 @@ def run(bench: Bench, page: Page) -> None:
     page.text("## Converting")
     page.text(
         "Whole processes, from JSON Lines to finished files, on all cores. All contenders wrote "
-        "the same ids in the same order, but that with T5 and XLM-R datatrove and datasets.map "
-        "break a few ties otherwise than AutoTokenizer and arrowpack. The peers parse "
-        "special-token text, so here arrowpack does too."
+        "the same ids in the same order. The exception is datatrove and datasets.map with T5 and "
+        "XLM-R: they can break ties otherwise than AutoTokenizer, so only their counts were "
+        "compared, to within 0.01%. The peers parse special-token text, so here arrowpack does too."
     )
     contenders = {"arrowpack": ("ours", {"flags": ["--special-tokens=parse"]})}
     contenders |= {label: (module, {}) for label, module in PEERS.items()}
-    runs, tokens = race(bench, bench.text, "gpt2", dict(list(contenders.items())[:2]), 5)
+    two = {label: contenders[label] for label in ("arrowpack", "Megatron-style")}
+    runs, tokens = race(bench, bench.text, "gpt2", two, 5)
     page.race(f"gpt2, {megabytes(bench.text.stat().st_size)} MB", runs, tokens)
     page.charts["Convert with gpt2, whole process (M tokens/s)"] = {
         label: tokens / run["seconds"] / 1e6 for label, run in runs.items()
